@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test lint bench gpu-check
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]" $(PIP_ARGS)
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/chat.py
+
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.inference
+
+# Runs from a bare checkout, on whichever Python already has PyTorch and Triton.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check

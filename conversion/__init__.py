@@ -1,0 +1,1 @@
+"""The `deepseek-v3` command. Each subcommand is also a function."""

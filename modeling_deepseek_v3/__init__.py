@@ -1,0 +1,25 @@
+"""DeepSeek-V3 for Transformers. Importing this package makes the Auto classes and `pipeline` use it."""
+
+import sys
+from pathlib import Path
+
+from .errors import CheckpointError, ConfigError, DeepseekV3Error, UnsupportedError
+
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "DeepseekV3Config",
+    "DeepseekV3Error",
+    "DeepseekV3ForCausalLM",
+    "DeepseekV3ForSequenceClassification",
+    "DeepseekV3Model",
+    "UnsupportedError",
+]
+
+# Our command lives in this package and loads no model. Importing Transformers would add seconds to `--help`.
+if Path(sys.argv[0]).name not in ("deepseek-v3", "deepseek-v3.exe"):
+    from .configuration import DeepseekV3Config
+    from .modeling import DeepseekV3ForCausalLM, DeepseekV3ForSequenceClassification, DeepseekV3Model
+    from .registration import register
+
+    register()

@@ -1,0 +1,139 @@
+"""The shape of a model, read from its config and validated. Imports neither PyTorch nor Transformers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from .errors import ConfigError
+
+Block = tuple[int, int]
+DEFAULT_BLOCK: Block = (128, 128)
+
+# What null means, for the fields where published configs use it.
+_NULL_MEANS = {
+    "q_lora_rank": 0,
+    "n_shared_experts": 0,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 0,
+    "moe_layer_freq": 1,
+    "num_nextn_predict_layers": 0,
+    "norm_topk_prob": False,
+}
+_MAY_BE_ZERO = {name for name, value in _NULL_MEANS.items() if value == 0}
+_CHOICES = {"scoring_func": ("sigmoid", "softmax"), "topk_method": ("noaux_tc", "group_limited_greedy", "greedy")}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The config fields that decide a model's tensors and routing. The defaults are DeepSeek-V3's."""
+
+    vocab_size: int = 129280
+    hidden_size: int = 7168
+    intermediate_size: int = 18432
+    moe_intermediate_size: int = 2048
+    num_hidden_layers: int = 61
+    num_nextn_predict_layers: int = 1
+    tie_word_embeddings: bool = False
+
+    num_attention_heads: int = 128
+    q_lora_rank: int = 1536
+    kv_lora_rank: int = 512
+    qk_nope_head_dim: int = 128
+    qk_rope_head_dim: int = 64
+    v_head_dim: int = 128
+    attention_bias: bool = False
+
+    first_k_dense_replace: int = 3
+    moe_layer_freq: int = 1
+    n_routed_experts: int = 256
+    n_shared_experts: int = 1
+    num_experts_per_tok: int = 8
+    n_group: int = 8
+    topk_group: int = 4
+    scoring_func: str = "sigmoid"
+    topk_method: str = "noaux_tc"
+    norm_topk_prob: bool = True
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> Self:
+        """Read the contents of a config.json."""
+        given = {field.name: config[field.name] for field in fields(cls) if field.name in config}
+        return cls(**{name: _NULL_MEANS.get(name) if value is None else value for name, value in given.items()})
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type is int:
+                least = 0 if name in _MAY_BE_ZERO or name == "qk_nope_head_dim" else 1
+                _require(type(value) is int and value >= least, name, value, f"an integer of at least {least}")
+            elif field.type is bool:
+                _require(type(value) is bool, name, value, "true or false")
+            else:
+                _require(value in _CHOICES[name], name, value, f"one of {', '.join(_CHOICES[name])}")
+        _require(self.qk_rope_head_dim % 2 == 0, "qk_rope_head_dim", self.qk_rope_head_dim, "even")
+        self._validate_routing()
+
+    def _validate_routing(self) -> None:
+        reachable = self.n_routed_experts
+        if self.topk_method != "greedy" and self.n_group > 1:
+            group_size, rest = divmod(self.n_routed_experts, self.n_group)
+            _require(not rest, "n_group", self.n_group, f"a divisor of n_routed_experts ({self.n_routed_experts})")
+            _require(self.topk_group <= self.n_group, "topk_group", self.topk_group, f"at most {self.n_group}")
+            if self.topk_method == "noaux_tc":
+                _require(group_size > 1, "n_group", self.n_group, "small enough for two experts a group")
+            reachable = group_size * self.topk_group
+        top_k = self.num_experts_per_tok
+        _require(top_k <= reachable, "num_experts_per_tok", top_k, f"at most the {reachable} experts within reach")
+
+    def is_moe(self, layer: int) -> bool:
+        return layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
+
+    @property
+    def mtp_layers(self) -> range:
+        return range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
+
+    @property
+    def has_router_bias(self) -> bool:
+        return self.topk_method == "noaux_tc"
+
+
+@dataclass(frozen=True)
+class Fp8Format:
+    """Block FP8, as a `quantization_config` describes it."""
+
+    block: Block = DEFAULT_BLOCK
+    ue8m0: bool = False
+
+    @classmethod
+    def from_dict(cls, quantization: Mapping[str, Any] | None) -> Self | None:
+        """Read a `quantization_config`. None if there is none, or if it names another method."""
+        if not quantization or quantization.get("quant_method") != "fp8":
+            return None
+        for name, allowed in {
+            "fmt": (None, "e4m3"),
+            "activation_scheme": (None, "dynamic"),
+            "scale_fmt": (None, "float", "ue8m0"),
+            "expert_dtype": (None, "fp8"),
+        }.items():
+            value = quantization.get(name)
+            _require(value in allowed, f"quantization_config.{name}", value, " or ".join(filter(None, allowed)))
+        block = quantization.get("weight_block_size", DEFAULT_BLOCK)
+        is_pair = isinstance(block, list | tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)
+        _require(is_pair, "quantization_config.weight_block_size", block, "two positive integers")
+        return cls((block[0], block[1]), quantization.get("scale_fmt") == "ue8m0")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The `quantization_config` as DeepSeek writes it."""
+        published = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
+        return published | {"weight_block_size": list(self.block)} | ({"scale_fmt": "ue8m0"} if self.ue8m0 else {})
+
+
+def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, int]:
+    """One scale per block; the last block of either axis may be partial."""
+    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+
+
+def _require(condition: bool, name: str, value: object, expected: str) -> None:
+    if not condition:
+        raise ConfigError(f"{name} is {value!r}, but must be {expected}")

@@ -1,0 +1,1 @@
+"""Checkpoints in the published layout. `tensors`, `reading` and `validation` import without PyTorch."""

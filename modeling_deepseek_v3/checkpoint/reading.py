@@ -1,0 +1,89 @@
+"""Safetensors shards, read as headers and as zero-copy maps.
+
+The safetensors library validates each file. The header is then read here, because the library does not tell where a
+tensor lies in its file, which read-ahead and streaming need.
+"""
+
+import json
+import mmap
+import sys
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from ..errors import CheckpointError
+
+if TYPE_CHECKING:
+    import torch
+
+DTYPE_NAMES = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+}
+_LINUX_MAP_NORESERVE = 0x4000
+
+
+class Shard:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def memory(self) -> mmap.mmap:
+        """A copy-on-write map: training may change a tensor, and the file never changes."""
+        with self.path.open("rb") as file:
+            if sys.platform == "linux":  # which otherwise refuses a private map larger than RAM
+                return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _LINUX_MAP_NORESERVE)
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+class StoredTensor(NamedTuple):
+    shard: Shard
+    offset: int
+    nbytes: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def map(self) -> "torch.Tensor":
+        """The tensor as a view of its file. Nothing is read until it is used."""
+        import torch
+
+        dtype = getattr(torch, self.dtype)
+        count = self.nbytes // dtype.itemsize
+        return torch.frombuffer(self.shard.memory, dtype=dtype, count=count, offset=self.offset).view(self.shape)
+
+
+def read_shard(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_size))
+    except FileNotFoundError:
+        raise CheckpointError(f"the shard {path} is missing") from None
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"the shard {path} is truncated or damaged: {error}") from None
+    header.pop("__metadata__", None)
+    shard, tensors = Shard(path), {}
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        dtype = DTYPE_NAMES.get(entry["dtype"], entry["dtype"])
+        tensors[name] = StoredTensor(shard, 8 + header_size + start, end - start, tuple(entry["shape"]), dtype)
+    return tensors
+
+
+def read_shards(paths: Iterable[str | Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
+        found = read_shard(Path(path))
+        if repeated := found.keys() & tensors.keys():
+            name = min(repeated)
+            raise CheckpointError(f"{name} is stored twice, in {tensors[name].shard.path} and in {path}")
+        tensors |= found
+    return tensors

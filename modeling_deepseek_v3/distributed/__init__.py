@@ -1,0 +1,1 @@
+"""Expert parallelism, FSDP2 and pipeline stages on `torch.distributed`."""

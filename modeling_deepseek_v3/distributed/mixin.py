@@ -1,0 +1,5 @@
+from ..placement.mixin import PlacementMixin
+
+
+class DistributedMixin(PlacementMixin):
+    pass

@@ -1,0 +1,1 @@
+"""What `generate` gains: a captured decode step, MTP drafting and continuous batching."""

@@ -1,0 +1,5 @@
+from transformers import GenerationMixin
+
+
+class CapturedDecodeMixin(GenerationMixin):
+    pass

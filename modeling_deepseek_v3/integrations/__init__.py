@@ -1,0 +1,1 @@
+"""Workarounds for other libraries, one file per library."""

@@ -1,0 +1,86 @@
+"""Multi-head latent attention."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.cache_utils import Cache
+from transformers.modeling_rope_utils import yarn_apply_mscale
+
+from .. import ops
+from ..configuration import DeepseekV3Config
+from .cache import rotate_and_append
+from .fusion import project, weight_of
+from .linear import projection_maker
+from .norm import RMSNorm
+
+# DeepSeek's modeling code and Transformers both leave the two inner norms at this value, whatever rms_norm_eps says.
+LATENT_NORM_EPS = 1e-6
+
+
+class LatentAttention(nn.Module):
+    """Keys and values of all heads come from one low-rank latent, and position from one shared rotary key."""
+
+    def __init__(self, config: DeepseekV3Config, layer_idx: int) -> None:
+        super().__init__()
+        self.config = config
+        self.layer_idx = layer_idx
+        self.heads = heads = config.num_attention_heads
+        self.latent_widths = (config.kv_lora_rank, config.qk_rope_head_dim)
+        self.compresses_query = bool(config.q_lora_rank)
+        self.interleaved = bool(config.rope_interleave)
+        self.attention_dropout = config.attention_dropout or 0.0
+        query_width = config.qk_nope_head_dim + config.qk_rope_head_dim
+        self.scaling = yarn_apply_mscale(config.rope_parameters, query_width**-0.5)
+
+        linear = projection_maker(config)
+        if self.compresses_query:
+            self.q_a_proj = linear(config.hidden_size, config.q_lora_rank, config.attention_bias)
+            self.q_a_layernorm = RMSNorm(config.q_lora_rank, LATENT_NORM_EPS)
+            self.q_b_proj = linear(config.q_lora_rank, heads * query_width)
+        else:
+            self.q_proj = linear(config.hidden_size, heads * query_width)
+        self.kv_a_proj_with_mqa = linear(config.hidden_size, sum(self.latent_widths), config.attention_bias)
+        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, LATENT_NORM_EPS)
+        self.kv_b_proj = linear(config.kv_lora_rank, heads * (config.qk_nope_head_dim + config.v_head_dim))
+        self.o_proj = linear(heads * config.v_head_dim, config.hidden_size, config.attention_bias)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: ops.KeyMask,
+        cache: Cache | None = None,
+        output_attentions: bool = False,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        batch, length, _ = hidden_states.shape
+        if self.compresses_query:
+            query = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, hidden_states)))
+        else:
+            query = project(self.q_proj, hidden_states)
+        latent, rope_key = project(self.kv_a_proj_with_mqa, hidden_states).split_with_sizes(self.latent_widths, -1)
+        query, latents, rope_keys = rotate_and_append(
+            cache,
+            self.layer_idx,
+            query.view(batch, length, self.heads, -1),
+            self.kv_a_layernorm(latent),
+            rope_key,
+            position_embeddings,
+            self.interleaved,
+            kwargs,
+        )
+        output, weights = self._attend(query, latents, rope_keys, attention_mask, output_attentions)
+        return project(self.o_proj, output.reshape(batch, length, -1)), weights
+
+    def _attend(
+        self, query: Tensor, latents: Tensor, rope_keys: Tensor, mask: ops.KeyMask, output_attentions: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        dropout = self.attention_dropout if self.training else 0.0
+        needs_weights = output_attentions or dropout > 0
+        up = weight_of(self.kv_b_proj)
+        if up is not None and up.bias is None and not needs_weights:
+            return ops.latent_attention(query, latents, rope_keys, up, mask, self.scaling), None
+        expanded = self.kv_b_proj(latents).unflatten(-1, (self.heads, -1))
+        if needs_weights:
+            return ops.reference.attention_with_weights(query, expanded, rope_keys, mask, self.scaling, dropout)
+        return ops.expanded_attention(query, expanded, rope_keys, mask, self.scaling), None

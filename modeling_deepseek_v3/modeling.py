@@ -1,0 +1,117 @@
+"""DeepSeek-V3: latent attention in every layer; dense feed-forwards first, then mixtures of experts."""
+
+from itertools import islice
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicCache
+from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
+from transformers.utils.output_capturing import capture_outputs
+
+from .configuration import DeepseekV3Config
+from .generation.mixin import DeepseekV3GenerationMixin
+from .layers.decoder import DecoderLayer
+from .layers.fusion import project
+from .layers.linear import Linear
+from .layers.mask import positions_and_mask
+from .layers.norm import RMSNorm
+from .layers.rotary import RotaryEmbedding
+from .pretrained import DeepseekV3PreTrainedModel
+
+
+class DeepseekV3Model(DeepseekV3PreTrainedModel):
+    """The transformer without a head."""
+
+    def __init__(self, config: DeepseekV3Config) -> None:
+        config.check()
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.layers = nn.ModuleList(DecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.rotary_emb = RotaryEmbedding(config)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @merge_with_config_defaults
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        past_key_values: Cache | None = None,
+        **kwargs: Any,
+    ) -> MoeModelOutputWithPast:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass either input_ids or inputs_embeds")
+        hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        cache = past_key_values if cache is None else cache
+        if cache is None and use_cache:
+            cache = DynamicCache(config=self.config)
+        positions, mask = positions_and_mask(hidden, attention_mask, position_ids, cache, kwargs)
+        angles = self.rotary_emb(hidden, positions)
+        kwargs.setdefault("output_attentions", self.config.output_attentions)
+
+        for layer in islice(self.layers, self.config.num_hidden_layers):  # MTP layers may follow
+            hidden = layer(hidden, position_embeddings=angles, attention_mask=mask, cache=cache, **kwargs)
+        return MoeModelOutputWithPast(last_hidden_state=self.norm(hidden), cache=cache)
+
+
+class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin):
+    """The language model."""
+
+    _head_name = "lm_head.weight"
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: DeepseekV3Config) -> None:
+        super().__init__(config)
+        self.model = DeepseekV3Model(config)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        past_key_values: Cache | None = None,
+        **kwargs: Any,
+    ) -> MoeCausalLMOutputWithPast:
+        outputs = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=past_key_values if cache is None else cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
+        )
+        logits = project(self.lm_head, slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
+        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+        return MoeCausalLMOutputWithPast(
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+            router_logits=outputs.router_logits,
+        )
+
+
+class DeepseekV3ForSequenceClassification(GenericForSequenceClassification, DeepseekV3PreTrainedModel):
+    """A linear head on each sequence's last token."""
+
+    _head_name = "score.weight"

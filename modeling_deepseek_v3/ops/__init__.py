@@ -1,0 +1,122 @@
+"""One function per operation. Each runs a kernel for its input's device, or a differentiable form if it must.
+
+`reference` defines and documents them. This package knows tensors only, nothing of Transformers.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..architecture import Block
+from . import autograd, reference
+from .backends import backend
+from .operands import KeyMask, LowRank, Routing, Slots, SwiGLU, Weight
+
+__all__ = [
+    "KeyMask",
+    "LowRank",
+    "Routing",
+    "Slots",
+    "SwiGLU",
+    "Weight",
+    "add_rms_norm",
+    "dequantize",
+    "expanded_attention",
+    "experts",
+    "latent_attention",
+    "linear",
+    "quantize",
+    "rms_norm",
+    "rope_and_store",
+    "route",
+    "swiglu",
+]
+
+# Keys and values are expanded for as many heads at a time as fit in this many elements.
+_EXPANDED_ELEMENTS = 2**26
+
+
+def quantize(matrix: Tensor, block: Block, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
+    return backend(matrix).quantize(matrix.detach(), block, ue8m0)
+
+
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
+    return (reference if weight.scale is None else backend(weight.scale)).dequantize(weight, dtype)
+
+
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    return (autograd if _trains([weight], x) else backend(x)).linear(x, weight)
+
+
+def swiglu(x: Tensor, weights: SwiGLU) -> Tensor:
+    return (autograd if _trains(weights, x) else backend(x)).swiglu(x, weights)
+
+
+def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, SwiGLU]) -> Tensor:
+    trains = _trains((weight for expert in weights.values() for weight in expert), x, gates)
+    return (autograd if trains else backend(x)).experts(x, indices, gates, weights)
+
+
+def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
+    return _pick(x, weight).route(x, weight, bias, routing)
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return _pick(x, gain).rms_norm(x, gain, eps)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return _pick(x, residual, gain).add_rms_norm(x, residual, gain, eps)
+
+
+def rope_and_store(
+    query: Tensor, latent: Tensor, rope_key: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, slots: Slots
+) -> Tensor:
+    return _pick(query, latent, rope_key).rope_and_store(query, latent, rope_key, cos, sin, interleaved, slots)
+
+
+def expanded_attention(query: Tensor, expanded: Tensor, rope_keys: Tensor, mask: KeyMask, scale: float) -> Tensor:
+    chosen = _pick(query, expanded, rope_keys) if mask.custom is None else reference
+    return chosen.expanded_attention(query, expanded, rope_keys, mask, scale)
+
+
+def latent_attention(
+    query: Tensor, latents: Tensor, rope_keys: Tensor, up: Weight, mask: KeyMask, scale: float
+) -> Tensor:
+    """Attention over a latent history, in whichever of its two forms costs less."""
+    batch, queries, heads, width = query.shape
+    _, keys, rank = latents.shape
+    up_width = up.data.shape[0] // heads
+    trains = _trains([up], query, latents, rope_keys)
+    # Multiplications per head: each form applies `up` on one side, then works on every query-key pair.
+    absorbed_cost = queries * up_width * rank + queries * keys * (2 * rank + rope_keys.shape[-1])
+    expanded_cost = keys * up_width * rank + queries * keys * (up_width + rope_keys.shape[-1])
+    if absorbed_cost <= expanded_cost and not trains:
+        chosen = backend(query) if mask.custom is None else reference
+        return chosen.absorbed_attention(query, latents, rope_keys, up, mask, scale)
+
+    aligned = up.block[0] // math.gcd(up.block[0], up_width)  # this many heads end on the edge of a block
+    step = max(1, _EXPANDED_ELEMENTS // (batch * keys * up_width * aligned)) * aligned
+    if step >= heads or trains or mask.custom is not None:
+        return expanded_attention(query, linear(latents, up).unflatten(-1, (heads, -1)), rope_keys, mask, scale)
+    output = query.new_empty(batch, queries, heads, up_width - width + rope_keys.shape[-1])
+    for first in range(0, heads, step):
+        some = slice(first, first + step)
+        expanded = linear(latents, up.rows(some.start * up_width, some.stop * up_width)).unflatten(-1, (-1, up_width))
+        output[:, :, some] = expanded_attention(query[:, :, some], expanded, rope_keys, mask, scale)
+    return output
+
+
+def _pick(x: Tensor, *others: Tensor) -> ModuleType:
+    return reference if _trains((), x, *others) else backend(x)
+
+
+def _trains(weights: Iterable[Weight], *tensors: Tensor) -> bool:
+    """Whether a gradient will be needed. Kernels give none."""
+    return torch.is_grad_enabled() and (
+        any(tensor.requires_grad for tensor in tensors)
+        or any(tensor.requires_grad for weight in weights for tensor in weight.tensors())
+    )

@@ -1,0 +1,3 @@
+"""Numba kernels."""
+
+from ..reference import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Device maps, and where experts live."""

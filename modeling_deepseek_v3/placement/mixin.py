@@ -1,0 +1,5 @@
+from ..checkpoint.mixin import CheckpointMixin
+
+
+class PlacementMixin(CheckpointMixin):
+    pass

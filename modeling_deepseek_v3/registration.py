@@ -1,0 +1,14 @@
+"""Make Transformers' Auto classes choose our model."""
+
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from .configuration import DeepseekV3Config, KimiK2Config
+from .modeling import DeepseekV3ForCausalLM, DeepseekV3ForSequenceClassification, DeepseekV3Model
+
+
+def register() -> None:
+    for config in (DeepseekV3Config, KimiK2Config):
+        AutoConfig.register(config.model_type, config, exist_ok=True)
+        AutoModel.register(config, DeepseekV3Model, exist_ok=True)
+        AutoModelForCausalLM.register(config, DeepseekV3ForCausalLM, exist_ok=True)
+        AutoModelForSequenceClassification.register(config, DeepseekV3ForSequenceClassification, exist_ok=True)
