@@ -10,7 +10,7 @@ Block = tuple[int, int]
 DEFAULT_BLOCK: Block = (128, 128)
 
 # What null means, for the fields where published configs use it.
-_NULL_MEANS = {
+_NULL_MEANS: dict[str, Any] = {
     "q_lora_rank": 0,
     "n_shared_experts": 0,
     "n_group": 1,
@@ -59,7 +59,7 @@ class Architecture:
     def from_dict(cls, config: Mapping[str, Any]) -> Self:
         """Read the contents of a config.json."""
         given = {field.name: config[field.name] for field in fields(cls) if field.name in config}
-        return cls(**{name: _NULL_MEANS.get(name) if value is None else value for name, value in given.items()})
+        return cls(**given | {name: meant for name, meant in _NULL_MEANS.items() if given.get(name, meant) is None})
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -85,5 +85,5 @@ def as_dict(quantization: Any) -> dict[str, Any] | None:
 
 
 # The Auto classes compare a config's class name with that of the model's config class, so the name must be the same.
-KimiK2Config = type("DeepseekV3Config", (DeepseekV3Config,), {"model_type": "kimi_k2", "__module__": __name__})
+KimiK2Config: Any = type("DeepseekV3Config", (DeepseekV3Config,), {"model_type": "kimi_k2", "__module__": __name__})
 KimiK2Config.__qualname__ = "KimiK2Config"  # where pickle looks for it

@@ -163,7 +163,7 @@ class CheckpointMixin(PreTrainedModel):
         """Write the published layout, MTP included. Saving over the folder that the model came from is safe."""
         if not getattr(self, "_hf_peft_config_loaded", False):
             state_dict = self._published_tensors(self.state_dict() if state_dict is None else state_dict)
-        vars(self.config).pop("auto_map", None)  # it names files of code, which are not saved
+        self.config.__dict__.pop("auto_map", None)  # it names files of code, which are not saved
         if push_to_hub:
             kwargs.setdefault("repo_id", Path(save_directory).name)
         kwargs["save_original_format"] = False  # ours already are the original names
