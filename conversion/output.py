@@ -1,0 +1,121 @@
+"""Write a checkpoint's folder so that it is either complete or plainly not a checkpoint."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
+
+from ..errors import CheckpointError, DeepseekV3Error
+from .shards import Entry, ShardWriter
+from .source import CONFIG, INDEX, SIDE_FILES, WEIGHT_FILES, matching
+from .units import DEFAULT_SHARD_SIZE, format_bytes, parse_bytes, progress_bar
+
+# Inside the output, so that it is on the same disk even where the output is a mount point.
+SCRATCH = ".unfinished"
+
+
+class Contents(NamedTuple):
+    """Files by name: safetensors, and JSON."""
+
+    shards: Mapping[str, Sequence[Entry]]
+    documents: Mapping[str, Mapping[str, Any]]
+
+
+def published(
+    config: Mapping[str, Any], entries: Iterable[Entry], shard_size: int | str = DEFAULT_SHARD_SIZE
+) -> Contents:
+    """The layout of the hub. Only a tensor that is itself larger makes a shard exceed `shard_size`."""
+    limit = parse_bytes(shard_size)
+    groups: list[list[Entry]] = []
+    room = 0
+    for entry in entries:
+        if entry.nbytes > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(entry)
+        room -= entry.nbytes
+    shards = {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
+    weight_map = {spec.name: file for file, group in shards.items() for entry in group for spec in entry.specs}
+    metadata = {"total_size": sum(entry.nbytes for group in groups for entry in group)}
+    return Contents(shards, {INDEX: {"metadata": metadata, "weight_map": weight_map}, CONFIG: config})
+
+
+def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    if output.exists() and not output.is_dir():
+        raise CheckpointError(f"{output} is a file; the output must be a folder")
+    for folder in inputs:
+        files = matching(folder, (CONFIG, *WEIGHT_FILES, *SIDE_FILES))
+        if output.resolve() in {folder.resolve(), *(file.resolve().parent for file in files)}:
+            raise CheckpointError(f"{output} holds the files of {folder}, which are never changed")
+    names = {path.name for path in output.glob("*")}
+    if names and not overwrite and (SCRATCH not in names or CONFIG in names):
+        raise CheckpointError(f"{output} is not empty; pass --overwrite to replace the checkpoint in it")
+
+
+def write_folder(output: str | Path, contents: Contents, source: Path, overwrite: bool, job: str | None = None) -> Path:
+    """Write `contents` and the side files of `source`. An interrupted run with the same `job` is continued."""
+    output = Path(output).expanduser()
+    check_output(output, overwrite, [source])
+    with _scratch(output, job) as scratch:
+        writers = [ShardWriter(scratch / name, entries) for name, entries in contents.shards.items()]
+        total, done = sum(writer.size for writer in writers), sum(writer.done for writer in writers)
+        copies = {path: scratch / path.relative_to(source) for path in matching(source, SIDE_FILES)}
+        _check_space(output, total - done + sum(path.stat().st_size for path in copies))
+        for original, copy in copies.items():
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(original, copy)
+        for name, document in contents.documents.items():
+            (scratch / name).write_text(json.dumps(document, indent=2) + "\n")
+        with progress_bar("Writing", total, done) as bar:
+            for writer in writers:
+                writer.write(bar.update)
+        _move_in(scratch, output)
+    return output
+
+
+@contextlib.contextmanager
+def _scratch(output: Path, job: str | None) -> Iterator[Path]:
+    """A folder for the new files. It outlives a failure only if there is work in it that another run can continue."""
+    root, is_new = output / SCRATCH, not output.exists()
+    files, job_file = root / "files", root / "job"
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(root / "lock").acquire(blocking=False)
+    except Timeout:
+        raise CheckpointError(f"another run is writing {output}") from None
+    try:
+        with lock:
+            resumes = job is not None and job_file.exists() and job_file.read_text() == job
+            if not resumes:
+                if files.exists():
+                    shutil.rmtree(files)
+                job_file.write_text(job or "")
+            files.mkdir(exist_ok=True)
+            yield files
+    except DeepseekV3Error:
+        if not resumes:
+            shutil.rmtree(root)
+            if is_new:
+                output.rmdir()
+        raise
+    shutil.rmtree(root)
+
+
+def _check_space(output: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(output).free):
+        raise CheckpointError(f"{output} needs {format_bytes(needed)}, but its disk has {format_bytes(free)} free")
+
+
+def _move_in(scratch: Path, output: Path) -> None:
+    """The config is the first file to go and the last to arrive. Files that are no part of a checkpoint stay."""
+    (output / CONFIG).unlink(missing_ok=True)
+    for stale in matching(output, (*WEIGHT_FILES, *SIDE_FILES)):
+        stale.unlink()
+    for path in sorted(matching(scratch, ["**/*"]), key=lambda path: path.name == CONFIG):
+        target = output / path.relative_to(scratch)
+        target.parent.mkdir(exist_ok=True)
+        path.replace(target)

@@ -1,0 +1,75 @@
+"""Find a checkpoint's files, in a folder or on the hub."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import CheckpointError
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = (INDEX, "model*.safetensors")
+# What a converted checkpoint inherits. The patterns are narrow so that a stray `hf_token` file stays behind.
+SIDE_FILES = (
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.*",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tiktoken.model",
+    "tokenization_*.py",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "vocab.*",
+    "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
+    "*NOTICE*",
+)
+
+
+def locate(source: str | Path, files: Sequence[str] = (CONFIG, *WEIGHT_FILES, *SIDE_FILES)) -> Path:
+    """`source` if it exists here; else the hub's cached snapshot of that id, with these files downloaded."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return path
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(str(source), allow_patterns=list(files)))
+    except errors.HFValidationError:
+        raise CheckpointError(f"{source} does not exist") from None
+    except (errors.RepositoryNotFoundError, errors.LocalEntryNotFoundError) as error:
+        raise CheckpointError(f"{source} does not exist here, and the hub did not give it: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise CheckpointError(f"{path} is missing") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(contents, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return contents
+
+
+def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    """The shards of a checkpoint in a Hugging Face layout. As in Transformers, a single file wins over an index."""
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if not (folder / INDEX).exists():
+        raise CheckpointError(f"{folder} has neither {single.name} nor {INDEX}; pickled weights are never read")
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise CheckpointError(f"{folder / INDEX} has no weight_map from tensors to files")
+    shards = sorted(map(Path, set(weight_map.values())))
+    # Judged by name, since the files of a hub snapshot are themselves links out of their folder.
+    if outside := [shard for shard in shards if shard.anchor or ".." in shard.parts]:
+        raise CheckpointError(f"{folder / INDEX} points outside its folder, to {outside[0]}")
+    return [folder / shard for shard in shards]
