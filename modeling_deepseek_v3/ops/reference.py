@@ -82,6 +82,26 @@ def mix(
     return output
 
 
+def grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor, transposed: bool = False) -> Tensor:
+    """Rows bounds[g]:bounds[g + 1] of x (M, in) times weights[g]ᵀ, or of x (M, out) times weights[g] if `transposed`.
+
+    The weights have one shape, and no bias or adapters. `bounds` is int64 and ascending. Every other row gives zeros.
+    """
+    edges = bounds.tolist()
+    output = x.new_zeros(len(x), next(iter(weights.values())).data.shape[transposed])
+    for group, weight in weights.items():
+        if (rows := slice(edges[group], edges[group + 1])).start < rows.stop:
+            matrix = dequantize(weight, x.dtype)
+            torch.mm(x[rows], matrix if transposed else matrix.T, out=output[rows])
+    return output
+
+
+def grouped_outer(left: Tensor, right: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
+    """(G, I, J): for each group, its rows of left (M, I), transposed, times its rows of right (M, J). Zeros if empty."""
+    spans = itertools.pairwise(bounds.tolist())
+    return torch.stack([left[start:stop].T @ right[start:stop] for start, stop in spans]).to(dtype)
+
+
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     """FP32 logits (T, E), chosen experts (T, K) from best to worst, and their FP32 gates (T, K)."""
     with torch.autocast(x.device.type, enabled=False):
