@@ -129,6 +129,19 @@ class Fp8Format:
         return published | {"weight_block_size": list(self.block)} | ({"scale_fmt": "ue8m0"} if self.ue8m0 else {})
 
 
+def published_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config under the published names, which Transformers 4 and 5 and inference servers all read."""
+    fields = {name: value for name, value in config.items() if name not in ("head_dim", "qk_head_dim")}  # derived
+    if rope := dict(fields.pop("rope_parameters", None) or {}):
+        if "rope_theta" in rope:
+            fields["rope_theta"] = rope.pop("rope_theta")
+        rope["type"] = rope.pop("rope_type", rope.get("type", "default"))
+        fields["rope_scaling"] = None if rope["type"] == "default" else rope
+    if "dtype" in fields:
+        fields["torch_dtype"] = fields.pop("dtype")
+    return fields
+
+
 def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, int]:
     """One scale per block; the last block of either axis may be partial."""
     return -(-shape[0] // block[0]), -(-shape[1] // block[1])

@@ -1,18 +1,23 @@
 """The model's config: stock's, with every published field honoured, and written back under its published name."""
 
-from typing import Any
+import copy
+from pathlib import Path
+from typing import Any, Self
 
 import transformers
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 from transformers.activations import ACT2FN
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from .architecture import Architecture, Fp8Format
+from .architecture import Architecture, Fp8Format, published_fields
+from .checkpoint.remote_code import carry_over
 from .errors import ConfigError
 
+_MODEL_TYPES = ("deepseek_v3", "kimi_k2", "deepseek_v2")
 _FLOAT_FIELDS = ("routed_scaling_factor", "rms_norm_eps", "initializer_range")
 _FLOAT_ROPE_FIELDS = ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 # Fields of related architectures. Ignoring one would compute another function than the checkpoint's.
-_FOREIGN_FIELDS = ("index_topk", "sliding_window", "mlp_bias")
+_FOREIGN_FIELDS = ("index_topk", "sliding_window", "attention_chunk_size", "mlp_bias")
 
 
 class DeepseekV3Config(transformers.DeepseekV3Config):
@@ -32,13 +37,34 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
             value = 0
         elif name == "q_lora_rank" and value == 0:
             value = None
-        super().__setattr__(name, value)
+        elif name == "rope_parameters" and vars(self).get("_post_init_done"):
+            # New scaling keeps the checkpoint's base, which Transformers would reset.
+            value = self._complete_rope({"rope_theta": self.rope_parameters["rope_theta"]} | (value or {}))
+        try:
+            super().__setattr__(name, value)
+        except StrictDataclassFieldValidationError as error:
+            raise ConfigError(f"{name} is {value!r}: {error.__cause__}") from None
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
-        rope = self.rope_parameters
-        rope |= {name: float(rope[name]) for name in _FLOAT_ROPE_FIELDS if type(rope.get(name)) is int}
+        self._complete_rope(self.rope_parameters)
         self.check()
+
+    @staticmethod
+    def _complete_rope(rope: dict[str, Any]) -> dict[str, Any]:
+        rope.setdefault("rope_type", rope.get("type", "default"))
+        rope |= {name: float(rope[name]) for name in _FLOAT_ROPE_FIELDS if type(rope.get(name)) is int}
+        return rope
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Self:
+        """Reads any `model_type` of the family, and keeps it."""
+        fields, unused = cls.get_config_dict(pretrained_model_name_or_path, **kwargs)
+        if not fields:
+            raise ConfigError(f"{pretrained_model_name_or_path} has no config.json")
+        if (model_type := fields.get("model_type", cls.model_type)) not in _MODEL_TYPES:
+            raise ConfigError(f"model_type is {model_type!r}, but must be one of {', '.join(_MODEL_TYPES)}")
+        return cls.from_dict(fields | {"name_or_path": pretrained_model_name_or_path}, **unused)
 
     def check(self) -> None:
         """Refuse, by name, a field that the model cannot honour."""
@@ -49,6 +75,14 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
             raise ConfigError(f"rope_type is {rope_type!r}, but must be default, {', '.join(ROPE_INIT_FUNCTIONS)}")
         if self.rope_parameters.get("partial_rotary_factor", 1) != 1 and rope_type != "proportional":
             raise ConfigError("partial_rotary_factor must be 1: qk_rope_head_dim sets the rotary width")
+        theta = self.rope_parameters["rope_theta"]
+        if type(theta) not in (int, float) or not theta > 0:
+            raise ConfigError(f"rope_theta is {theta!r}, but must be a positive number")
+        if not getattr(self, "is_causal", True):
+            raise ConfigError("is_causal is false, but DeepSeek-V3 attends only to earlier tokens")
+        if self.is_heterogeneous:
+            raise ConfigError("per_layer_config is set, but all layers of DeepSeek-V3 share one config")
+        self.head_dim = self.qk_rope_head_dim  # the width that Transformers' RoPE functions read
         for name in _FOREIGN_FIELDS:
             if getattr(self, name, None):
                 raise ConfigError(f"{name} is set, but DeepSeek-V3 has no such part")
@@ -66,18 +100,20 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
     def fp8(self) -> Fp8Format | None:
         return Fp8Format.from_dict(self.quantization)
 
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"model_type": self.model_type}
+
+    def to_json_file(self, json_file_path: str | Path, use_diff: bool = True) -> None:
+        """Also copies the code that `auto_map` names. An entry whose code is not to be found is left out."""
+        saved = copy.copy(self)
+        source = Path(self.name_or_path) if self.name_or_path else None
+        if auto_map := carry_over(saved.__dict__.pop("auto_map", None) or {}, source, Path(json_file_path).parent):
+            saved.auto_map = auto_map
+        Path(json_file_path).write_text(saved.to_json_string(use_diff), encoding="utf-8")
+
     def to_diff_dict(self) -> dict[str, Any]:
-        """What config.json holds: the published names, which Transformers 4 and 5 and inference servers all read."""
-        saved = super().to_diff_dict()
-        rope = dict(saved.pop("rope_parameters"))
-        saved["rope_theta"] = rope.pop("rope_theta")
-        rope["type"] = rope.pop("rope_type")
-        saved["rope_scaling"] = None if rope["type"] == "default" else rope
-        if "dtype" in saved:
-            saved["torch_dtype"] = saved.pop("dtype")
-        for derived in ("head_dim", "qk_head_dim"):
-            saved.pop(derived, None)
-        return saved
+        """What config.json holds."""
+        return published_fields(super().to_diff_dict())
 
 
 def as_dict(quantization: Any) -> dict[str, Any] | None:

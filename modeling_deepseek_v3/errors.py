@@ -19,3 +19,7 @@ class CheckpointError(DeepseekV3Error):
 
 class UnsupportedError(DeepseekV3Error):
     """A mode or a combination of features that would not run correctly."""
+
+
+class PlacementError(DeepseekV3Error):
+    """A device map is incomplete, names something unknown, or does not fit."""

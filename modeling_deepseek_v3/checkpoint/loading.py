@@ -1,8 +1,9 @@
-"""Put a checkpoint's tensors into a model that was built without weights."""
+"""Choose a checkpoint's tensors, bring them to the precision asked for, and give them to a model built without any."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,72 +11,121 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import logging
 
 from .. import ops
-from ..architecture import Architecture, Fp8Format
-from ..errors import CheckpointError
+from ..architecture import Architecture, Block, Fp8Format
+from ..errors import CheckpointError, ConfigError, UnsupportedError
 from ..layers.linear import Linear
 from ..layers.router import Router
-from .reading import StoredTensor
-from .tensors import SCALE_SUFFIX, expected_tensors, layer_of
-from .validation import find_problems, refuse, with_stored_mtp
+from .tensors import LM_HEAD, SCALE_SUFFIX, SCORE_HEAD, expected_tensors, is_projection, layer_of
+from .validation import Described, find_problems, refuse, with_stored_mtp
 
 logger = logging.get_logger("transformers." + __name__)
+
+Stored = TypeVar("Stored", bound=Described)
 
 
 @dataclass(frozen=True)
 class Precision:
-    """How projections are stored, and how the caller wants them held."""
+    """How a checkpoint's projections are stored, and how the caller wants them held."""
 
-    stored: Fp8Format = field(default_factory=Fp8Format)
-    quantize: Fp8Format | None = None
+    # The `quantization_config` of those that are, or become, FP8.
+    config: dict[str, Any] = field(default_factory=Fp8Format().to_dict)
+    quantize: bool = False
     dequantize: bool = False
     keep_plain: tuple[str, ...] = ()
 
+    @classmethod
+    def choose(cls, stored: dict[str, Any] | None, requested: dict[str, Any] | None) -> Self:
+        """From the `quantization_config` of the checkpoint and that of the caller."""
+        is_stored, wanted = Fp8Format.from_dict(stored) is not None, Fp8Format.from_dict(requested)
+        if stored and requested and is_stored != (wanted is not None):
+            raise UnsupportedError("quantization_config names another method than the checkpoint's: convert it first")
+        config = stored if stored and is_stored else (wanted or Fp8Format()).to_dict()
+        if not requested or not wanted:
+            return cls(config)
+        if requested.get("modules_to_convert"):
+            raise ConfigError("quantization_config.modules_to_convert is set, but only projections can be FP8")
+        dequantize = bool(requested.get("dequantize"))
+        return cls(config, not dequantize, dequantize, tuple(requested.get("modules_to_not_convert") or ()))
+
+    @cached_property
+    def format(self) -> Fp8Format:
+        return Fp8Format.from_dict(self.config) or Fp8Format()
+
+    def convert(
+        self, name: str, data: Tensor, scale: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]:
+        """A stored tensor and its scale, quantized or dequantized if the caller wants that."""
+        if self.dequantize and scale is not None:
+            return ops.dequantize(ops.Weight(data, scale.float(), self.format.block), dtype), None
+        if self.quantize and scale is None and is_projection(name) and is_quantizable(name, self.keep_plain):
+            return ops.quantize(data, self.format.block, self.format.ue8m0)
+        return data, scale
+
+
+def is_quantizable(name: str, modules_to_not_convert: Any) -> bool:
+    return should_convert_module(name.removesuffix(".weight"), modules_to_not_convert)
+
+
+def with_model_prefix(stored: Mapping[str, Stored]) -> Mapping[str, Stored]:
+    """The published names, also for a checkpoint that was saved from the model without a head."""
+    return {f"model.{name}": tensor for name, tensor in stored.items()} if "embed_tokens.weight" in stored else stored
+
 
 def select_tensors(
-    stored: Mapping[str, StoredTensor], architecture: Architecture, precision: Precision, head: str | None, source: str
-) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
-    """The tensors of the model with this `head`, and those of its MTP layers. Refuses a checkpoint that differs."""
-    if "embed_tokens.weight" in stored:  # saved from the model without a head
-        stored = {f"model.{name}": tensor for name, tensor in stored.items()}
+    stored: Mapping[str, Stored], architecture: Architecture, block: Block, head: str | None, source: object
+) -> dict[str, Stored]:
+    """The tensors of the model with this `head`, MTP layers included. Refuses a checkpoint that differs."""
     if fused := next((name for name in stored if name.endswith("experts.gate_up_proj")), None):
         raise CheckpointError(f"{source}: {fused} holds fused experts; `deepseek-v3 convert` splits them")
 
     architecture = with_stored_mtp(architecture, stored)
-    depth = architecture.mtp_layers.stop
-    layers = {name: layer_of(name) or 0 for name in stored}
-    if max(layers.values(), default=0) >= depth:
+    kept = {name: tensor for name, tensor in stored.items() if (layer_of(name) or 0) < architecture.mtp_layers.stop}
+    if len(kept) < len(stored):
         logger.warning(f"num_hidden_layers is {architecture.num_hidden_layers}: the later layers are left out.")
-    heads = ("lm_head.weight", "score.weight")
-    kept = {name: tensor for name, tensor in stored.items() if layers[name] < depth and name not in heads}
-    expected = [spec for spec in expected_tensors(architecture) if spec.name not in heads or spec.name == head]
-    if head == "lm_head.weight" and head in stored and not architecture.tie_word_embeddings:
-        kept[head] = stored[head]
-    refuse(find_problems(expected, kept, precision.stored.block), source)
-    if head == "score.weight" and head in stored:
-        kept[head] = stored[head]
-
-    mtp = {name: kept.pop(name) for name in list(kept) if layers[name] in architecture.mtp_layers}
-    return kept, mtp
+    # Stock saves empty matrices for a model without shared experts.
+    kept = {name: tensor for name, tensor in kept.items() if name not in (LM_HEAD, SCORE_HEAD) and all(tensor.shape)}
+    expected = [spec for spec in expected_tensors(architecture) if spec.name != LM_HEAD]
+    if head == LM_HEAD and (head in stored or not architecture.tie_word_embeddings):
+        expected.append(expected[0]._replace(name=head))  # the embedding's shape
+    heads = {head: stored[head]} if head and head in stored else {}
+    refuse(find_problems(expected, kept | heads if head == LM_HEAD else kept, block), source)
+    return kept | heads
 
 
-def assign(root: nn.Module, prefix: str, tensors: Mapping[str, Tensor], precision: Precision) -> list[str]:
-    """Give each module under `root` its tensors, uncopied where the dtype allows. Returns the names not found."""
-    missing = []
+def assign(
+    root: nn.Module,
+    prefix: str,
+    tensors: Mapping[str, Tensor],
+    precision: Precision,
+    device_of: Callable[[str], torch.device | str] | None = None,
+) -> set[str]:
+    """Give each module under `root` its tensors, uncopied where the dtype allows. Returns the names not found.
+
+    A tensor goes to `device_of(its module's path)` before it is converted. On "disk", a matrix stays as it is stored.
+    """
+    missing = set()
     for path, module in root.named_modules(prefix=prefix):
-        for slots in (module._parameters, module._buffers):
-            for key, placeholder in list(slots.items()):
-                name = f"{path}.{key}"
-                if placeholder is None or key in module._non_persistent_buffers_set or key.endswith(SCALE_SUFFIX):
-                    continue
-                if name not in tensors:
-                    missing.append(name)
-                    continue
-                if isinstance(module, Linear) and key == "weight":
-                    _assign_projection(module, path, tensors[name], tensors.get(name + SCALE_SUFFIX), precision)
+        slots: dict[str, Any] = module._parameters | module._buffers
+        for key, placeholder in slots.items():
+            name = f"{path}.{key}"
+            if placeholder is None or key in module._non_persistent_buffers_set or key.endswith(SCALE_SUFFIX):
+                continue
+            if name not in tensors:
+                missing.add(name)
+                continue
+            tensor, scale = tensors[name], tensors.get(name + SCALE_SUFFIX)
+            device = device_of(path) if device_of else None
+            if device is not None and device != "disk":
+                tensor, scale = tensor.to(device), None if scale is None else scale.to(device)
+            if isinstance(module, Linear) and key == "weight":
+                tensor, scale = precision.convert(name, tensor, scale, module.compute_dtype)
+                if scale is None:
+                    module.set_weight(tensor if device == "disk" else tensor.to(module.compute_dtype))
                 else:
-                    _assign_plain(module, key, tensors[name], placeholder)
-                loaded: Any = slots[key]
-                loaded._is_hf_initialized = True
+                    module.set_weight(tensor, scale.float(), precision.format)
+            else:
+                _assign_plain(module, key, tensor, placeholder)
+            getattr(module, key)._is_hf_initialized = True
     return missing
 
 
@@ -84,18 +134,3 @@ def _assign_plain(module: nn.Module, key: str, tensor: Tensor, placeholder: Tens
     exact = isinstance(module, Router) and tensor.dtype == torch.float32 and placeholder.dtype != torch.float64
     tensor = tensor if exact else tensor.to(placeholder.dtype)
     setattr(module, key, nn.Parameter(tensor) if isinstance(placeholder, nn.Parameter) else tensor)
-
-
-def _assign_projection(module: Linear, path: str, data: Tensor, scale: Tensor | None, precision: Precision) -> None:
-    if scale is not None and precision.dequantize:
-        module.set_weight(ops.dequantize(ops.Weight(data, scale.float(), precision.stored.block), module.compute_dtype))
-    elif scale is not None:
-        module.set_weight(data, scale.float(), precision.stored)
-    elif precision.quantize and _is_quantized_by_deepseek(path) and should_convert_module(path, precision.keep_plain):
-        module.set_weight(*ops.quantize(data, precision.quantize.block, precision.quantize.ue8m0), precision.quantize)
-    else:
-        module.set_weight(data.to(module.compute_dtype))
-
-
-def _is_quantized_by_deepseek(path: str) -> bool:
-    return ".self_attn." in path or ".mlp." in path

@@ -1,185 +1,178 @@
-"""`from_pretrained` and `save_pretrained` for the published layout."""
+"""`from_pretrained` for the published layout."""
 
+import copy
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from ..architecture import Fp8Format
 from ..configuration import DeepseekV3Config, as_dict
-from ..errors import CheckpointError, UnsupportedError
-from ..layers.linear import Linear
-from ..layers.mtp import MtpLayer
-from .loading import Precision, assign, select_tensors
+from ..errors import CheckpointError, ConfigError, UnsupportedError
+from .loading import Precision, assign, select_tensors, with_model_prefix
 from .reading import StoredTensor, read_shards
-from .saving import staged
-from .tensors import layer_of
+from .remote_code import at_repository
+from .saving import SavingMixin
+from .tensors import FP8, SCORE_HEAD
+from .validation import with_stored_mtp
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision", "subfolder")
+# The config may have these attributes, but as arguments they are for `from_pretrained` itself.
+_LOADING_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config", "distributed_config", "fusion_config")
 # Transformers has no argument that reaches from `from_pretrained` to the loader.
 _precision: ContextVar[Precision] = ContextVar("precision")
 
 
-class CheckpointMixin(PreTrainedModel):
+class _GivenTensor(NamedTuple):
+    """A tensor of a caller's `state_dict`, described as a stored one is."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+    dtype: str
+
+    def map(self) -> Tensor:
+        return self.tensor.detach().contiguous()
+
+
+_Stored = Mapping[str, StoredTensor | _GivenTensor]
+
+
+class CheckpointMixin(SavingMixin):
     """Transformers finds the files and builds the model. We check the tensors and map them."""
 
-    config: DeepseekV3Config
     _head_name: str | None = None
-
-    def __init__(self, config: DeepseekV3Config) -> None:
-        super().__init__(config)
-        self.precision = Precision()
-        # Stored MTP layers wait here, outside the module tree, so that nothing moves, adapts or trains them unasked.
-        self.dormant_mtp: dict[str, Tensor] = {}
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        config = cls._own_config(pretrained_model_name_or_path, kwargs)
-        stored, requested = config.quantization, as_dict(kwargs.get("quantization_config"))
-        if config.fp8 and requested and not Fp8Format.from_dict(requested):
-            raise UnsupportedError("quantization_config names another method than the checkpoint's FP8: convert it")
-        # Transformers' FP8 quantizer must not see FP8: it would replace our modules, or expand the weights.
-        precision = Precision(config.fp8 or Fp8Format())
-        if config.fp8:
-            del config.quantization_config
-        if requested and (fp8 := Fp8Format.from_dict(requested)):
-            del kwargs["quantization_config"]
-            dequantize, keep_plain = bool(requested.get("dequantize")), requested.get("modules_to_not_convert") or ()
-            target = None if dequantize else Fp8Format.from_dict(stored) or fp8
-            precision = Precision(target or precision.stored, target, dequantize, tuple(keep_plain))
+        source = pretrained_model_name_or_path
+        with _refusing(source, is_pipeline=bool(kwargs.get("_from_pipeline"))):
+            config = cls._own_config(source, kwargs)
+            requested = as_dict(kwargs.get("quantization_config"))
+            precision = Precision.choose(config.quantization, requested)
+            # Transformers' FP8 quantizer must not see FP8: it would replace our modules, or expand the weights.
+            if config.fp8:
+                del config.quantization_config
+            if Fp8Format.from_dict(requested):
+                del kwargs["quantization_config"]
+            kwargs["use_safetensors"] = True  # never unpickle
+            kwargs.setdefault("use_kernels", False)  # the hub has none for our modules, and looking visits them all
 
-        kwargs["use_safetensors"] = True  # never unpickle
-        token = _precision.set(precision)
-        try:
-            loaded = super().from_pretrained(pretrained_model_name_or_path, *args, config=config, **kwargs)
-        except (OSError, ValueError, TypeError, RuntimeError) as error:
-            if kwargs.get("_from_pipeline"):  # which would answer by silently loading the stock class
-                raise CheckpointError(f"{pretrained_model_name_or_path}: {error}") from error
-            raise
-        finally:
-            _precision.reset(token)
-
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if any(isinstance(module, Linear) and module.weight_scale_inv is not None for module in model.modules()):
-            model.config.quantization_config = stored if Fp8Format.from_dict(stored) else precision.stored.to_dict()
-            if precision.keep_plain:
-                model.config.quantization_config["modules_to_not_convert"] = list(precision.keep_plain)
-        return loaded
+            token = _precision.set(precision)
+            try:
+                return super().from_pretrained(source, *args, config=config, **kwargs)
+            finally:
+                _precision.reset(token)
 
     @classmethod
     def _own_config(cls, source: Any, kwargs: dict[str, Any]) -> DeepseekV3Config:
         """A copy of the config that the call means. Takes it, and the fields that override it, out of `kwargs`."""
         config = kwargs.pop("config", None)
-        if isinstance(config, PreTrainedConfig):
-            config_class = type(config) if isinstance(config, DeepseekV3Config) else cls.config_class
-            own = config_class.from_dict(config.to_dict())
-            own._attn_implementation, own.output_attentions = config._attn_implementation, config.output_attentions
-            return own
-        hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if name in kwargs}
-        config = cls.config_class.from_pretrained(config or source, **hub)
-        for name in [name for name in kwargs if hasattr(config, name)]:
-            if name not in ("dtype", "torch_dtype", "quantization_config", "distributed_config"):
-                setattr(config, name, kwargs.pop(name))
+        if isinstance(config, DeepseekV3Config):
+            config = copy.deepcopy(config)
+        elif isinstance(config, PreTrainedConfig):
+            config = cls.config_class.from_dict(config.to_dict(), attn_implementation=config._attn_implementation)
+        else:
+            hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if name in kwargs}
+            _, base_model, _ = maybe_load_adapters(source, hub, **kwargs.get("adapter_kwargs") or {})
+            config = cls.config_class.from_pretrained(config or base_model, **hub)
+        for name in [name for name in kwargs if hasattr(config, name) and name not in _LOADING_ARGUMENTS]:
+            setattr(config, name, kwargs.pop(name))
         return config
 
     @staticmethod
     def _load_pretrained_model(
         model: "CheckpointMixin", state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None
     ) -> tuple[LoadStateDictInfo, Any]:
-        source = load_config.pretrained_model_name_or_path
-        is_adapter = expected_keys is not None
-        if is_adapter or state_dict is not None or load_config.hf_quantizer is not None:
-            info, index = PreTrainedModel._load_pretrained_model(
+        if expected_keys is not None:  # an adapter
+            return PreTrainedModel._load_pretrained_model(
                 model, state_dict, checkpoint_files, load_config, expected_keys
             )
-            if not is_adapter and (missing := info.missing_keys - {"score.weight", *model.all_tied_weights_keys}):
-                raise CheckpointError(f"{source}: {min(missing)} is missing")
-            return info, index
+        source = load_config.pretrained_model_name_or_path
+        if source is not None and not Path(source).exists() and hasattr(model.config, "auto_map"):
+            model.config.auto_map = at_repository(model.config.auto_map, source)
+        found: _Stored = read_shards(checkpoint_files) if state_dict is None else _described(state_dict)
+        stored = with_model_prefix(found)
+        architecture = with_stored_mtp(model.config.architecture, stored)
+        model.config.num_nextn_predict_layers = architecture.num_nextn_predict_layers
 
-        model.precision = _precision.get()
-        stored = read_shards(checkpoint_files)
-        trunk, mtp = select_tensors(stored, model.config.architecture, model.precision, model._head_name, source)
-        if "score.weight" in trunk and trunk["score.weight"].shape != model.score.weight.shape:
+        if load_config.hf_quantizer is None:
+            return model._map_tensors(stored, load_config), None
+        model._prepare_for_quantizer(stored, load_config)
+        info, index = PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config)
+        if missing := info.missing_keys - {SCORE_HEAD, *model.all_tied_weights_keys}:
+            raise CheckpointError(f"{source}: {min(missing)} is missing")
+        info.unexpected_keys -= model.dormant_mtp.keys()
+        return info, index
+
+    def _map_tensors(self, stored: _Stored, load_config: Any) -> LoadStateDictInfo:
+        source = load_config.pretrained_model_name_or_path or "state_dict"
+        self.precision = precision = _precision.get()
+        if unknown := self.config.quantization:
+            method = unknown.get("quant_method")
+            raise ConfigError(f"quantization_config.quant_method is {method!r}, which Transformers does not know")
+        selected = select_tensors(stored, self.config.architecture, precision.format.block, self._head_name, source)
+        if SCORE_HEAD in selected and selected[SCORE_HEAD].shape != self.score.weight.shape:
             if not load_config.ignore_mismatched_sizes:
-                raise CheckpointError(f"{source}: score.weight is not for num_labels={model.config.num_labels}")
-            del trunk["score.weight"]
-        model.dormant_mtp = _mapped(mtp)
-        missing = set(assign(model, model._checkpoint_prefix, _mapped(trunk), model.precision))
-        return LoadStateDictInfo(missing, set(), set(), [], {}, set()), None
+                raise CheckpointError(
+                    f"{source}: {SCORE_HEAD} is not for num_labels={self.config.num_labels}; "
+                    "pass ignore_mismatched_sizes=True for a new head"
+                )
+            del selected[SCORE_HEAD]
 
-    @property
-    def _checkpoint_prefix(self) -> str:
-        return "model" if self.base_model is self else ""
+        tensors = {name: tensor.map() for name, tensor in selected.items()}
+        if load_config.disable_mmap:
+            tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        self._remember_unusual_dtypes(tensors)
+        self.dormant_mtp = {name: tensors.pop(name) for name in self._mtp_names(tensors)}
+        missing = set(self._assign(self, "model" if self.base_model is self else "", tensors))
+        self.config.quantization_config = dict(precision.config)
+        self._describe_fp8({})
+        return LoadStateDictInfo(missing, set(), set(), [], {}, set())
 
-    def load_mtp(self) -> list[MtpLayer]:
-        """The MTP layers. On the first call the stored ones join `layers`, after the last decoder layer."""
-        layers, device = self.base_model.layers, self.base_model.norm.weight.device
-        for index in sorted({layer_of(name) or 0 for name in self.dormant_mtp}):
-            with torch.device("meta"):
-                layer = MtpLayer(self.config, index).to(self.dtype)
-            assign(layer, f"model.layers.{index}", self.dormant_mtp, self.precision)
-            for own, trunks in self._shared_tables(layer):
-                if torch.equal(own.weight, trunks.weight.cpu()):
-                    own.weight = trunks.weight
-            layers.append(layer.to(device).train(self.training))
-        self.dormant_mtp = {}
-        return list(layers[self.config.num_hidden_layers :])
+    def _assign(self, root: nn.Module, prefix: str, tensors: dict[str, Tensor]) -> Iterable[str]:
+        """Subclasses that place or shard the model do so here, before any weight is read."""
+        return assign(root, prefix, tensors, self.precision)
 
-    def add_mtp(self) -> MtpLayer:
-        """Append a new, randomly initialized MTP layer that shares the model's embedding and head."""
-        depth = len(self.load_mtp())
-        self.config.num_nextn_predict_layers = depth + 1
-        plain_config = self._own_config(None, {"config": self.config})
-        plain_config.quantization_config = None  # FP8 cannot be trained
-        with self.base_model.norm.weight.device:
-            layer = MtpLayer(plain_config, self.config.num_hidden_layers + depth)
-        layer.apply(self._init_weights).to(self.dtype)
-        for own, trunks in self._shared_tables(layer):
-            own.weight = trunks.weight
-        self.base_model.layers.append(layer.train(self.training))
-        return layer
+    def _prepare_for_quantizer(self, stored: _Stored, load_config: Any) -> None:
+        """Transformers' loader runs the other quantization methods. It checks less, and drops MTP."""
+        source = load_config.pretrained_model_name_or_path
+        if not load_config.hf_quantizer.pre_quantized:
+            if codes := next((name for name, tensor in stored.items() if tensor.dtype == FP8), None):
+                raise UnsupportedError(f"{source}: {codes} is FP8, which only FP8 can load: convert it to BF16 first")
+            select_tensors(stored, self.config.architecture, Fp8Format().block, self._head_name, source)
+        self.dormant_mtp = {name: stored[name].map() for name in self._mtp_names(stored)}
 
-    def _shared_tables(self, layer: MtpLayer) -> list[tuple[Any, Any]]:
-        pairs = [
-            (layer.embed_tokens, self.get_input_embeddings()),
-            (layer.shared_head.head, self.get_output_embeddings()),
-        ]
-        return [(own, trunks) for own, trunks in pairs if trunks is not None]
-
-    def save_pretrained(
-        self,
-        save_directory: str | Path,
-        is_main_process: bool = True,
-        state_dict: dict[str, Tensor] | None = None,
-        push_to_hub: bool = False,
-        max_shard_size: int | str = "5GB",
-        variant: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """Write the published layout, MTP included. Saving over the folder that the model came from is safe."""
-        if not getattr(self, "_hf_peft_config_loaded", False):
-            state_dict = self._published_tensors(self.state_dict() if state_dict is None else state_dict)
-        self.config.__dict__.pop("auto_map", None)  # it names files of code, which are not saved
-        if push_to_hub:
-            kwargs.setdefault("repo_id", Path(save_directory).name)
-        kwargs["save_original_format"] = False  # ours already are the original names
-        with staged(Path(save_directory), variant) as scratch:
-            super().save_pretrained(
-                scratch, is_main_process, state_dict, push_to_hub, max_shard_size, variant=variant, **kwargs
-            )
-
-    def _published_tensors(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-        prefix = "model." if self._checkpoint_prefix else ""
-        tensors = dict(state_dict) | {name.removeprefix(prefix): tensor for name, tensor in self.dormant_mtp.items()}
-        for name in tensors:  # MTP stores its own copies of the tables that it shares
-            if name in state_dict and name.endswith(("embed_tokens.weight", "shared_head.head.weight")):
-                tensors[name] = tensors[name].clone() if layer_of(prefix + name) is not None else tensors[name]
-        return tensors
+    def _mtp_names(self, tensors: Mapping[str, object]) -> list[str]:
+        prefixes = tuple(f"model.layers.{layer}." for layer in self.config.architecture.mtp_layers)
+        return [name for name in tensors if name.startswith(prefixes) and not name.endswith("inv_freq")]
 
 
-def _mapped(stored: dict[str, StoredTensor]) -> dict[str, Tensor]:
-    return {name: tensor.map() for name, tensor in stored.items()}
+@contextmanager
+def _refusing(source: object, is_pipeline: bool) -> Iterator[None]:
+    """Name the file behind a bare error, and give `pipeline` no error that it answers by loading the stock class."""
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        raise CheckpointError(f"{source}: model.safetensors.index.json is not valid JSON: {error}") from error
+    except KeyError as error:
+        if error.args in (("metadata",), ("weight_map",)):
+            raise CheckpointError(f"{source}: model.safetensors.index.json has no {error}") from error
+        raise
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        if is_pipeline:
+            raise CheckpointError(f"{source}: {error}") from error
+        raise
+
+
+def _described(state_dict: Mapping[str, Tensor]) -> dict[str, _GivenTensor]:
+    return {
+        name: _GivenTensor(tensor, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+        for name, tensor in state_dict.items()
+    }

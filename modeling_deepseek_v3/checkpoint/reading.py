@@ -27,6 +27,11 @@ DTYPE_NAMES = {
     "F16": "float16",
     "F32": "float32",
     "F64": "float64",
+    "U8": "uint8",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
 }
 _LINUX_MAP_NORESERVE = 0x4000
 

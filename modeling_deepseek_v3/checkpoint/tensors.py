@@ -9,6 +9,7 @@ from ..architecture import Architecture, Fp8Format, scale_shape
 
 FP8 = "float8_e4m3fn"
 SCALE_SUFFIX = "_scale_inv"
+EMBEDDING, LM_HEAD, SCORE_HEAD = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
 ITEM_SIZES = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 Component = Literal["embedding", "attention", "dense", "router", "shared_experts", "routed_experts", "norm", "head"]
@@ -35,6 +36,11 @@ def layer_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def is_projection(name: str) -> bool:
+    """Whether a tensor is of the kind "projection", by its name alone."""
+    return name.endswith(("_proj.weight", "_proj_with_mqa.weight")) and not name.endswith(".eh_proj.weight")
+
+
 def expected_tensors(
     architecture: Architecture, fp8: Fp8Format | None = None, dtype: str = "bfloat16"
 ) -> Iterator[TensorSpec]:
@@ -52,12 +58,12 @@ _Entries = Iterator[tuple[str, tuple[int, ...], Component, Kind]]
 
 def _model(a: Architecture) -> _Entries:
     table = (a.vocab_size, a.hidden_size)
-    yield "model.embed_tokens.weight", table, "embedding", "parameter"
+    yield EMBEDDING, table, "embedding", "parameter"
     for layer in range(a.num_hidden_layers):
         yield from _decoder_layer(a, layer)
     yield "model.norm.weight", (a.hidden_size,), "norm", "parameter"
     if not a.tie_word_embeddings:
-        yield "lm_head.weight", table, "head", "parameter"
+        yield LM_HEAD, table, "head", "parameter"
     for layer in a.mtp_layers:
         prefix = f"model.layers.{layer}"
         yield f"{prefix}.embed_tokens.weight", table, "embedding", "parameter"

@@ -21,7 +21,7 @@ class Described(Protocol):
 
 
 class Problem(NamedTuple):
-    kind: Literal["missing", "extra", "misshapen", "dtype"]
+    kind: Literal["missing", "extra", "misshapen", "dtype", "shard", "non-finite", "differs"]
     name: str
     detail: str
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..architecture import Fp8Format, scale_shape
+from ..errors import CheckpointError
 from .precision import KeepsPrecision
 
 if TYPE_CHECKING:
@@ -51,6 +52,14 @@ class Linear(KeepsPrecision, nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device=self.weight.device)).dtype
         return super()._apply(fn, *args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Copying would cast between codes and values, with no regard to the scales."""
+        if (weight := state_dict.get(f"{prefix}weight")) is not None:
+            is_fp8 = self.weight_scale_inv is not None
+            if (weight.dtype == torch.float8_e4m3fn) != is_fp8:
+                raise CheckpointError(f"{prefix}weight is {weight.dtype}, but the model holds {self.weight.dtype}")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.weight_scale_inv is None else f", fp8_block={self.fp8.block}")

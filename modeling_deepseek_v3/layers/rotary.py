@@ -16,7 +16,9 @@ class RotaryEmbedding(KeepsPrecision):
     def __init__(self, config: DeepseekV3Config) -> None:
         super().__init__()
         self.config = config
-        self.rope_type = config.rope_parameters["rope_type"]
+        rope = config.rope_parameters
+        self.rope_type = rope["rope_type"]
+        self.depends_on_length = self.rope_type == "dynamic" or rope.get("short_factor") != rope.get("long_factor")
         self.max_seq_len_cached = self.original_max_seq_len = config.max_position_embeddings
         compute = ROPE_INIT_FUNCTIONS.get(self.rope_type, self.compute_default_rope_parameters)
         frequencies, self.attention_scaling = compute(config)
@@ -28,10 +30,15 @@ class RotaryEmbedding(KeepsPrecision):
         exponents = torch.arange(0, config.qk_rope_head_dim, 2, dtype=torch.float32) / config.qk_rope_head_dim
         return (config.rope_parameters["rope_theta"] ** exponents).reciprocal(), 1.0
 
-    @dynamic_rope_update
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         """FP32 cosines and sines, (B or 1, Q, P / 2), on the device of `x`."""
+        if self.depends_on_length:
+            self._fit_frequencies(x, position_ids)
         angles = position_ids.to(x.device).unsqueeze(-1) * self.inv_freq.to(x.device)
         if self.attention_scaling == 1:
             return angles.cos(), angles.sin()
         return angles.cos() * self.attention_scaling, angles.sin() * self.attention_scaling
+
+    @dynamic_rope_update
+    def _fit_frequencies(self, x: Tensor, position_ids: Tensor) -> None:
+        """The decorator does the work."""

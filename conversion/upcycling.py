@@ -3,9 +3,9 @@
 Every source weight is copied or reordered, never rescaled, so a BF16 source loses nothing as BF16.
 """
 
-import json
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,11 +15,15 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from modeling_deepseek_v3.architecture import DEFAULT_BLOCK, Architecture, Fp8Format
-from modeling_deepseek_v3.checkpoint.reading import StoredTensor, read_shards
-from modeling_deepseek_v3.checkpoint.tensors import TensorSpec
-from modeling_deepseek_v3.checkpoint.validation import find_problems, refuse
-from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
+from ..architecture import DEFAULT_BLOCK, Architecture, Fp8Format
+from ..checkpoint.reading import read_shards
+from ..checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, expected_tensors
+from ..checkpoint.validation import find_problems, refuse
+from ..errors import ConfigError, UnsupportedError
+from ..ops import Weight
+from .encoding import encode
+from .output import published, write_folder
+from .source import CONFIG, locate, read_json, shard_paths
 
 _MODEL_TYPES = ("llama", "mistral")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -35,8 +39,6 @@ _LATENT_ALIGNMENT = 64
 _LATENT_RMS = 2**10
 _LARGEST_CONSTANT = 2**15  # fits FP16
 
-Tensors = Iterator[tuple[str, Tensor]]
-
 
 def upcycle(
     source: str | Path,
@@ -51,35 +53,26 @@ def upcycle(
 
     All layers after the first `dense_layers` get `experts` routed experts, which are equal until they are trained.
     """
-    import shutil
+    if to not in ("fp8", "bf16"):
+        raise ConfigError(f"to is {to!r}, but must be fp8 or bf16")
+    llama = _read_config(read_json(locate(source, [CONFIG]) / CONFIG))  # refuse before any weight is downloaded
+    fp8 = Fp8Format() if to == "fp8" else None
+    config = _deepseek_config(llama, experts, dense_layers) | ({"quantization_config": fp8.to_dict()} if fp8 else {})
 
-    from huggingface_hub import snapshot_download
-    from safetensors.torch import save_file
+    folder = locate(source)
+    stored = read_shards(shard_paths(folder))
+    refuse(find_problems(_llama_tensors(llama, LM_HEAD in stored), stored, DEFAULT_BLOCK), source)
+    weights = {name: tensor.map() for name, tensor in stored.items()}
+    if LM_HEAD in weights and llama.tie_word_embeddings:  # as in Transformers, a stored head that differs is used
+        config["tie_word_embeddings"] = torch.equal(weights[LM_HEAD], weights[EMBEDDING])
 
-    from modeling_deepseek_v3 import ops
+    target = Architecture.from_dict(config)
 
-    folder = Path(
-        source
-        if Path(source).is_dir()
-        else snapshot_download(
-            str(source), allow_patterns=["*.json", "*.txt", "*.jinja", "model*.safetensors"], ignore_patterns="*/*"
-        )
-    )
-    llama = _read_config(json.loads((folder / "config.json").read_text()))
-    stored = read_shards(sorted(folder.glob("model*.safetensors")))
-    _check_tensors(llama, stored, source)
-    config = _deepseek_config(llama, experts, dense_layers)
-    tensors = {}
-    for name, tensor in _tensors(llama, Architecture.from_dict(config), stored):
-        if to == "fp8" and "_proj" in name and name.endswith("weight"):
-            tensors[name], tensors[name + "_scale_inv"] = ops.quantize(tensor, DEFAULT_BLOCK)
-        else:
-            tensors[name] = (tensor if "correction" in name else tensor.bfloat16()).contiguous()
-    shutil.copytree(folder, out, ignore=shutil.ignore_patterns("*.safetensors", "config.json"), dirs_exist_ok=True)
-    save_file(tensors, Path(out) / "model.safetensors", {"format": "pt"})
-    config |= {"quantization_config": Fp8Format().to_dict()} if to == "fp8" else {}
-    (Path(out) / "config.json").write_text(json.dumps(config, indent=2))
-    return Path(out)
+    def bands(name: str) -> list[Weight]:
+        return [Weight(_rewrite(name, weights, target).contiguous())]
+
+    entries = [encode(spec, fp8, partial(bands, spec.name)) for spec in expected_tensors(target)]
+    return write_folder(out, published(config, entries), folder, overwrite)
 
 
 def _read_config(fields: Mapping[str, Any]) -> PreTrainedConfig:
@@ -93,10 +86,12 @@ def _read_config(fields: Mapping[str, Any]) -> PreTrainedConfig:
         raise UnsupportedError("sliding_window is set, and DeepSeek-V3 attends to the whole history")
     if (rope_type := llama.rope_parameters["rope_type"]) not in _FIXED_ROPE_TYPES:
         raise UnsupportedError(f"rope_type is {rope_type!r}, but upcycling needs {', '.join(_FIXED_ROPE_TYPES)}")
+    if llama.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        raise UnsupportedError("partial_rotary_factor is set, but upcycling needs whole heads to rotate")
     return llama
 
 
-def _check_tensors(llama: PreTrainedConfig, stored: Mapping[str, StoredTensor], source: object) -> None:
+def _llama_tensors(llama: PreTrainedConfig, stores_head: bool) -> Iterator[TensorSpec]:
     hidden, width, table = llama.hidden_size, llama.intermediate_size, (llama.vocab_size, llama.hidden_size)
     queries, keys = llama.num_attention_heads * llama.head_dim, llama.num_key_value_heads * llama.head_dim
     layer = {
@@ -112,10 +107,9 @@ def _check_tensors(llama: PreTrainedConfig, stored: Mapping[str, StoredTensor], 
     }
     shapes = {f"model.layers.{i}.{name}": layer[name] for i in range(llama.num_hidden_layers) for name in layer}
     shapes |= {"model.embed_tokens": table, "model.norm": (hidden,)}
-    if "lm_head.weight" in stored or not llama.tie_word_embeddings:
+    if stores_head or not llama.tie_word_embeddings:
         shapes["lm_head"] = table
-    expected = (TensorSpec(f"{name}.weight", shape, "bfloat16", "dense", "parameter") for name, shape in shapes.items())
-    refuse(find_problems(expected, stored, DEFAULT_BLOCK), source)
+    return (TensorSpec(f"{name}.weight", shape, "bfloat16", "dense", "parameter") for name, shape in shapes.items())
 
 
 def _deepseek_config(llama: PreTrainedConfig, experts: int, dense_layers: int) -> dict[str, Any]:
@@ -166,25 +160,28 @@ def _deepseek_config(llama: PreTrainedConfig, experts: int, dense_layers: int) -
     }
 
 
-def _tensors(llama: PreTrainedConfig, target: Architecture, stored: Mapping[str, StoredTensor]) -> Tensors:
-    weights = {name.removesuffix(".weight"): tensor.map() for name, tensor in stored.items()}
-    for name in ("model.embed_tokens", "model.norm", *([] if target.tie_word_embeddings else ["lm_head"])):
-        yield f"{name}.weight", weights[name]
-    for index in range(target.num_hidden_layers):
-        layer = f"model.layers.{index}"
-        for name in ("input_layernorm", "post_attention_layernorm"):
-            yield f"{layer}.{name}.weight", weights[f"{layer}.{name}"]
-        query, key, value, output = (weights[f"{layer}.self_attn.{part}_proj"] for part in "qkvo")
-        for name, tensor in _attention(target, query, key, value, output):
-            yield f"{layer}.self_attn.{name}", tensor
-        gate, up, down = (weights[f"{layer}.mlp.{part}_proj"] for part in ("gate", "up", "down"))
-        parts = _mixture(target, gate, up, down, seed=index) if target.is_moe(index) else _swiglu("", gate, up, down)
-        for name, tensor in parts:
-            yield f"{layer}.mlp.{name}", tensor
+def _rewrite(name: str, weights: Mapping[str, Tensor], target: Architecture) -> Tensor:
+    """One tensor of the result, so that memory holds one at a time."""
+    match name.split("."):
+        case ["model", "layers", layer, "self_attn", *part]:
+            projections = (weights[f"model.layers.{layer}.self_attn.{letter}_proj.weight"] for letter in "qkvo")
+            return _attention(".".join(part), target, *projections)
+        case ["model", "layers", layer, "mlp", "gate", "weight"]:
+            noise = torch.randn(target.n_routed_experts, target.hidden_size, generator=_seeded(int(layer)))
+            return noise * target.hidden_size**-0.5
+        case ["model", "layers", _, "mlp", "gate", _]:
+            return torch.zeros(target.n_routed_experts)
+        case ["model", "layers", layer, "mlp", "shared_experts" | "experts", *expert, projection, "weight"]:
+            matrix = weights[f"model.layers.{layer}.mlp.{projection}.weight"]
+            neurons = matrix.T if projection == "down_proj" else matrix
+            neurons = _share_of(neurons, target, int(expert[0]) if expert else None)
+            return neurons.T if projection == "down_proj" else neurons
+    return weights[name]
 
 
-def _attention(target: Architecture, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> Tensors:
+def _attention(part: str, target: Architecture, *projections: Tensor) -> Tensor:
     """All key heads together are the one rotary key, and all value heads together the latent."""
+    query, key, value, output = projections
     heads, width, rank = target.num_attention_heads, target.v_head_dim, target.kv_lora_rank
     groups, spare = len(key) // width, rank - len(value)
     own_group = F.one_hot(torch.arange(heads) // (heads // groups)).bool()  # (heads, groups)
@@ -193,14 +190,19 @@ def _attention(target: Architecture, query: Tensor, key: Tensor, value: Tensor, 
         """(heads, width, hidden). Llama rotates dimension i with i + width / 2; DeepSeek rotates neighbours."""
         return rows.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(1, 2)
 
-    yield "q_proj.weight", torch.where(own_group[:, :, None, None], interleaved(query)[:, None], 0).flatten(0, 2)
-    yield "kv_a_proj_with_mqa.weight", torch.cat([F.pad(value, (0, 0, 0, spare)), interleaved(key).flatten(0, 1)])
-    constants = torch.tensor(_integers_with_square_sum(rank)) * float(_LATENT_RMS)
-    yield "kv_a_proj_with_mqa.bias", F.pad(constants, (len(value), spare - len(constants) + len(key)))
-    yield "kv_a_layernorm.weight", F.pad(torch.full((len(value),), float(_LATENT_RMS)), (0, spare))
-    yield "kv_b_proj.weight", F.pad(torch.kron(own_group.float(), torch.eye(width)), (0, spare))
-    yield "o_proj.weight", output
-    yield "o_proj.bias", torch.zeros(len(output))
+    match part:
+        case "q_proj.weight":
+            return torch.where(own_group[:, :, None, None], interleaved(query)[:, None], 0).flatten(0, 2)
+        case "kv_a_proj_with_mqa.weight":
+            return torch.cat([F.pad(value, (0, 0, 0, spare)), interleaved(key).flatten(0, 1)])
+        case "kv_a_proj_with_mqa.bias":
+            constants = torch.tensor(_integers_with_square_sum(rank)) * float(_LATENT_RMS)
+            return F.pad(constants, (len(value), spare - len(constants) + len(key)))
+        case "kv_a_layernorm.weight":
+            return F.pad(torch.full((len(value),), float(_LATENT_RMS)), (0, spare))
+        case "kv_b_proj.weight":
+            return F.pad(torch.kron(own_group.float(), torch.eye(width)), (0, spare))
+    return output if part == "o_proj.weight" else torch.zeros(len(output))
 
 
 def _integers_with_square_sum(total: int) -> list[int]:
@@ -212,25 +214,18 @@ def _integers_with_square_sum(total: int) -> list[int]:
     return integers
 
 
-def _mixture(target: Architecture, gate: Tensor, up: Tensor, down: Tensor, seed: int) -> Tensors:
-    """The shared experts take most neurons. Each routed expert takes the rest, in an order of its own."""
-    generator = torch.Generator().manual_seed(seed)
-    experts, width, hidden = target.n_routed_experts, target.moe_intermediate_size, target.hidden_size
+def _share_of(neurons: Tensor, target: Architecture, expert: int | None) -> Tensor:
+    """The shared experts take most of a feed-forward's rows. Each routed one takes the rest, in an order of its own."""
+    width = target.moe_intermediate_size
     shared = target.n_shared_experts * width
-    yield "gate.weight", torch.randn(experts, hidden, generator=generator) * hidden**-0.5
-    yield "gate.e_score_correction_bias", torch.zeros(experts)
-    if shared:
-        yield from _swiglu("shared_experts.", gate[:shared], up[:shared], down[:, :shared])
-    gate, up, down = (F.pad(rows[shared:], (0, 0, 0, shared + width - len(rows))) for rows in (gate, up, down.T))
-    for expert in range(experts):
-        order = torch.randperm(width, generator=generator)
-        yield from _swiglu(f"experts.{expert}.", gate[order], up[order], down[order].T)
+    if expert is None:
+        return neurons[:shared]
+    rest = F.pad(neurons[shared:], (0, 0, 0, shared + width - len(neurons)))
+    return rest[torch.randperm(width, generator=_seeded(expert))]
 
 
-def _swiglu(prefix: str, gate: Tensor, up: Tensor, down: Tensor) -> Tensors:
-    yield f"{prefix}gate_proj.weight", gate
-    yield f"{prefix}up_proj.weight", up
-    yield f"{prefix}down_proj.weight", down
+def _seeded(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
 
 
 def _round_up(value: float, multiple: int) -> int:

@@ -1,0 +1,250 @@
+"""Saving loses nothing, and other readers understand the result."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from modeling_deepseek_v3 import DeepseekV3ForCausalLM
+from tests.support import TINY, assert_close, assert_same_bits, read_tensors, stock_model, token_ids, write_checkpoint
+
+load = AutoModelForCausalLM.from_pretrained
+IDS = token_ids(2, 7)
+MTP_TABLES = ("model.layers.3.embed_tokens.weight", "model.layers.3.shared_head.head.weight")
+
+
+def saved_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def share_tables(tensors):
+    """As DeepSeek's checkpoints do."""
+    for own, trunks in zip(MTP_TABLES, ("model.embed_tokens.weight", "lm_head.weight"), strict=True):
+        tensors[own] = tensors[trunks].clone()
+
+
+@pytest.mark.parametrize("fp8", [True, False])
+@pytest.mark.parametrize("awake", [True, False])
+def test_every_tensor_comes_back_bit_for_bit(tmp_path, fp8, awake):
+    source = write_checkpoint(tmp_path / "source", fp8, edit=share_tables)
+    model = load(source)
+    if awake:
+        (layer,) = model.load_mtp()
+        assert layer.embed_tokens.weight is model.model.embed_tokens.weight
+        assert layer.shared_head.head.weight is model.lm_head.weight
+    model.save_pretrained(tmp_path / "out", max_shard_size="500KB")
+    assert_same_bits(read_tensors(tmp_path / "out"), read_tensors(source))
+
+
+@pytest.mark.parametrize("awake", [True, False])
+def test_unusual_dtypes_come_back_as_they_were(tmp_path, awake):
+    def edit(tensors):
+        for name, tensor in tensors.items():
+            if name.endswith(("e_score_correction_bias", "o_proj.weight_scale_inv")):
+                tensors[name] = tensor.bfloat16()
+            elif name.endswith(("layernorm.weight", "mlp.gate.weight")):
+                tensors[name] = tensor.float() * 1.0001
+
+    source = write_checkpoint(tmp_path / "source", edit=edit)
+    model = load(source)
+    if awake:
+        model.load_mtp()
+    model.save_pretrained(tmp_path / "out")
+    assert_same_bits(read_tensors(tmp_path / "out"), read_tensors(source))
+
+
+def test_a_bf16_router_bias_that_training_moved_is_saved_exactly(tmp_path):
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    model = load(write_checkpoint(tmp_path, edit=lambda tensors: tensors.update({name: tensors[name].bfloat16()})))
+    bias = model.get_buffer(name).add_(1e-4)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(read_tensors(tmp_path)[name], bias)
+
+
+def test_the_config_keeps_its_published_names_and_values(tmp_path):
+    source = write_checkpoint(tmp_path / "source", seq_aux=True, ep_size=1)
+    load(source).save_pretrained(tmp_path / "out")
+    before, after = saved_config(source), saved_config(tmp_path / "out")
+    assert {name: after[name] for name in before} == before
+    assert not after.keys() & {"rope_parameters", "dtype", "head_dim", "num_mtp_layers"}
+
+
+def test_stock_reads_what_we_save_and_we_read_what_stock_saves(bf16_folder, tmp_path):
+    ours = load(bf16_folder, dtype=torch.float32)
+    ours.save_pretrained(tmp_path / "ours")
+    stock = transformers.DeepseekV3ForCausalLM.from_pretrained(tmp_path / "ours")
+    stock.save_pretrained(tmp_path / "stock")
+    assert_close(stock(IDS).logits, ours(IDS).logits)
+    assert_close(load(tmp_path / "stock")(IDS).logits, ours(IDS).logits, 1e-5)
+
+
+def test_we_read_the_empty_shared_experts_that_stock_saves(tmp_path):
+    with pytest.warns(UserWarning, match="zero-element"):
+        stock = transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config(**TINY | {"n_shared_experts": 0}))
+    stock.float().save_pretrained(tmp_path)
+    assert_close(load(tmp_path)(IDS).logits, stock(IDS).logits)
+
+
+@pytest.mark.parametrize("shard_size", ["5GB", "1200KB", "300KB"])
+def test_saving_over_the_mapped_folder_loses_nothing(tmp_path, shard_size):
+    expected = {name: tensor.clone() for name, tensor in read_tensors(write_checkpoint(tmp_path)).items()}
+    (tmp_path / "LICENSE").write_text("terms")
+    for _ in range(2):  # the second time, new shards have the names of the mapped ones
+        model = load(tmp_path)
+        logits = model(IDS).logits
+        model.save_pretrained(tmp_path, max_shard_size=shard_size)
+        assert torch.equal(model(IDS).logits, logits)
+        assert_same_bits(read_tensors(tmp_path), expected)
+    assert (tmp_path / "LICENSE").read_text() == "terms"
+    assert (tmp_path / "model.safetensors.index.json").exists() == (shard_size != "5GB")
+
+
+def test_a_failed_save_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
+    def full_disk(tensors, file, metadata):
+        Path(file).write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    model = load(write_checkpoint(tmp_path), dtype=torch.float32)
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        model.save_pretrained(tmp_path)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be replaced there")
+def test_saving_copies_no_tensor(fp8_folder, tmp_path, monkeypatch):
+    model, written = load(fp8_folder), {}
+    monkeypatch.setattr(
+        transformers.modeling_utils, "safe_save_file", lambda tensors, *_, **__: written.update(tensors)
+    )
+    model.save_pretrained(tmp_path)
+    held = model.state_dict() | model.dormant_mtp
+    assert {name: tensor.data_ptr() for name, tensor in written.items()} == {
+        name: tensor.data_ptr() for name, tensor in held.items()
+    }
+
+
+def test_a_given_state_dict_is_saved_with_the_dormant_mtp(fp8_folder, tmp_path):
+    model, changed = load(fp8_folder), {"model.norm.weight": torch.full((160,), 2, dtype=torch.bfloat16)}
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | changed)
+    assert_same_bits(read_tensors(tmp_path), read_tensors(fp8_folder) | changed)
+
+
+def test_variants_stand_side_by_side(fp8_folder, tmp_path):
+    model = load(fp8_folder)
+    model.save_pretrained(tmp_path)
+    model.model.norm.weight.data.zero_()
+    model.save_pretrained(tmp_path, variant="zero", max_shard_size="1MB")
+    assert load(tmp_path).model.norm.weight.any()
+    assert not load(tmp_path, variant="zero").model.norm.weight.any()
+
+
+def test_tied_embeddings(tmp_path):
+    source = write_checkpoint(tmp_path / "source", tie_word_embeddings=True)
+    model = load(source)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model.save_pretrained(tmp_path / "out")
+    assert_same_bits(read_tensors(tmp_path / "out"), read_tensors(source))
+    assert_close(model.float()(IDS).logits, stock_model(source)(IDS).logits)
+
+
+def test_a_stored_head_that_differs_is_not_tied_away(fp8_folder, tmp_path):
+    load(fp8_folder, tie_word_embeddings=True).save_pretrained(tmp_path)
+    assert_same_bits(read_tensors(tmp_path), read_tensors(fp8_folder))
+
+
+@pytest.mark.parametrize("size", [200, 230])
+@pytest.mark.parametrize("mtp", ["dormant", "shared", "own"])
+def test_resized_embeddings_save_and_load(tmp_path, size, mtp):
+    source = write_checkpoint(tmp_path / "source", edit=share_tables if mtp == "shared" else None)
+    model = load(source)
+    if mtp != "dormant":
+        model.load_mtp()
+    model.resize_token_embeddings(size, mean_resizing=False)
+    model.save_pretrained(tmp_path / "out")
+    ids = IDS % 200
+    assert torch.equal(load(tmp_path / "out")(ids).logits, model(ids).logits)
+    before, after = read_tensors(source), read_tensors(tmp_path / "out")
+    for name in MTP_TABLES:
+        assert len(after[name]) == size
+        assert torch.equal(after[name][:200], before[name][:200])
+    (layer,) = model.load_mtp()
+    assert (layer.shared_head.head.weight is model.lm_head.weight) == (mtp == "shared")
+
+
+def test_the_model_without_a_head_saves_and_loads(fp8_folder, tmp_path):
+    model = AutoModel.from_pretrained(fp8_folder)
+    model.save_pretrained(tmp_path)
+    expected = {name.removeprefix("model."): tensor for name, tensor in read_tensors(fp8_folder).items()}
+    del expected["lm_head.weight"]
+    assert_same_bits(read_tensors(tmp_path), expected)
+    again = AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(again(IDS).last_hidden_state, model(IDS).last_hidden_state)
+    assert len(again.load_mtp()) == 1
+
+
+def test_the_classifier_saves_and_loads(fp8_folder, tmp_path):
+    model = AutoModelForSequenceClassification.from_pretrained(fp8_folder, num_labels=3)
+    model.save_pretrained(tmp_path)
+    again, info = AutoModelForSequenceClassification.from_pretrained(tmp_path, output_loading_info=True)
+    assert not info["missing_keys"]
+    assert torch.equal(again(IDS).logits, model(IDS).logits)
+
+
+def test_a_new_mtp_layer_in_an_fp8_model_is_declared_plain(tmp_path):
+    model = load(write_checkpoint(tmp_path, num_nextn_predict_layers=0))
+    layer = model.add_mtp()
+    model.save_pretrained(tmp_path)
+    config = saved_config(tmp_path)
+    plain = config["quantization_config"]["modules_to_not_convert"]
+    assert config["num_nextn_predict_layers"] == 1
+    assert {"lm_head", "model.layers.3.self_attn.o_proj"} < set(plain)
+    assert all(name == "lm_head" or name.startswith("model.layers.3.") for name in plain)
+    assert_same_bits(load(tmp_path).load_mtp()[0].state_dict(), layer.state_dict())
+
+
+@pytest.fixture
+def with_code(tmp_path):
+    auto_map = {
+        "AutoConfig": "configuration.Config",
+        "AutoModel": "modeling.Model",
+        "AutoModelForCausalLM": "gone.Model",
+    }
+    folder = write_checkpoint(tmp_path / "source", model_type="kimi_k2", auto_map=auto_map)
+    (folder / "configuration.py").write_text("raise SystemExit\n")
+    (folder / "modeling.py").write_text("from .layers import Layer\n")
+    (folder / "layers.py").write_text("from .configuration import Config\n")
+    (folder / "private_notes.py").write_text("")
+    return folder
+
+
+@pytest.mark.parametrize("loader", [AutoModelForCausalLM, DeepseekV3ForCausalLM, AutoConfig])
+def test_auto_map_is_saved_with_exactly_its_code(with_code, tmp_path, loader):
+    out = tmp_path / "out"
+    loader.from_pretrained(with_code).save_pretrained(out)
+    assert saved_config(out)["auto_map"] == {"AutoConfig": "configuration.Config", "AutoModel": "modeling.Model"}
+    assert saved_config(out)["model_type"] == "kimi_k2"
+    assert {path.name for path in out.glob("*.py")} == {"configuration.py", "modeling.py", "layers.py"}
+    loader.from_pretrained(out).save_pretrained(out)
+    assert (out / "layers.py").read_text() == (with_code / "layers.py").read_text()
+
+
+def test_auto_map_goes_when_its_code_is_gone(with_code, tmp_path):
+    config = AutoConfig.from_pretrained(with_code)
+    shutil.rmtree(with_code)
+    config.save_pretrained(tmp_path / "out")
+    assert "auto_map" not in saved_config(tmp_path / "out")
+
+
+def test_auto_map_copies_nothing_from_outside_the_checkpoint(tmp_path):
+    (tmp_path / "neighbour.py").write_text("")
+    source = write_checkpoint(tmp_path / "source", auto_map={"AutoConfig": "../neighbour.Config"})
+    load(source).save_pretrained(tmp_path / "out")
+    assert "auto_map" not in saved_config(tmp_path / "out")
+    assert not list((tmp_path / "out").glob("*.py"))
