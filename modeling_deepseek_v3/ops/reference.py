@@ -1,5 +1,6 @@
 """Every operation in plain PyTorch: its definition, the oracle of the kernels, and the path for other devices."""
 
+import itertools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -97,7 +98,7 @@ def grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor, tra
 
 
 def grouped_outer(left: Tensor, right: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
-    """(G, I, J): for each group, its rows of left (M, I), transposed, times its rows of right (M, J). Zeros if empty."""
+    """(G, I, J): each group's rows of left (M, I), transposed, times its rows of right (M, J). Zeros if empty."""
     spans = itertools.pairwise(bounds.tolist())
     return torch.stack([left[start:stop].T @ right[start:stop] for start, stop in spans]).to(dtype)
 

@@ -1,3 +1,27 @@
-"""Numba kernels."""
+"""Kernels for AVX-512, AVX2 and NEON, compiled by Numba on first use and cached."""
 
-from ..reference import *  # noqa: F403
+from ..reference import grouped_linear, grouped_outer
+from .attention import absorbed_attention, expanded_attention
+from .fp8 import dequantize, quantize
+from .norm import add_rms_norm, rms_norm
+from .projections import experts, linear, swiglu
+from .rope import rope_and_store
+from .routing import route
+from .target import IS_SUPPORTED
+
+__all__ = [
+    "IS_SUPPORTED",
+    "absorbed_attention",
+    "add_rms_norm",
+    "dequantize",
+    "expanded_attention",
+    "experts",
+    "grouped_linear",
+    "grouped_outer",
+    "linear",
+    "quantize",
+    "rms_norm",
+    "rope_and_store",
+    "route",
+    "swiglu",
+]

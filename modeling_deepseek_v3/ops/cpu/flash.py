@@ -1,0 +1,366 @@
+"""Attention with a running softmax, for both forms: no score matrix is ever held.
+
+A row is one head of one query. Lanes run over rows, so the softmax needs no work across lanes, and both products are
+sums of a broadcast number times a vector. Rows that share their keys form a group: one head of many queries when keys
+are expanded, and all heads of each query over the latent.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..operands import KeyMask
+from .language import (
+    F32,
+    I8,
+    I32,
+    I64,
+    Real,
+    Value,
+    Variable,
+    cases,
+    ceil_div,
+    item,
+    loop,
+    maximum,
+    minimum,
+    read,
+    round_up,
+    when,
+    where,
+    write,
+)
+from .launch import Kernel, workspace
+from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES, operand_dtype
+from .vectors import (
+    LOG2_E,
+    VECTOR,
+    clear,
+    copy,
+    exp2,
+    filled,
+    fma,
+    gather,
+    load,
+    load_bits,
+    load_scalar,
+    multiply_add,
+    prefetch,
+    spread,
+    store,
+    strips,
+    to_pairs,
+)
+
+_VECTORS = 3
+_TILE_ROWS = _VECTORS * LANES
+_LINE = _VECTORS * VECTOR_BYTES  # one number for each row of a tile
+_TILE_KEYS = 128
+_PADDING = 16  # keys and value widths are rounded up to this, a multiple of every register tile's height
+_STATE_BYTES = 2**19  # a task's queries and sums stay in the second-level cache
+_NO_SCORE = -1e30  # finite, so that a row that has seen nothing yet makes no NaN
+
+# Few rows cannot keep the threads busy, so their keys are cut into segments, at places that no other row moves.
+_SEGMENT_KEYS, _MOST_SEGMENTS, _MOST_SEGMENTED_ROWS = 256, 32, 1024
+
+
+class Shape(NamedTuple):
+    """What a kernel is compiled for, and where each thing lies in its scratch memory."""
+
+    dtype: torch.dtype
+    plain: int  # a key is this many elements of its own, then the shared rotary ones
+    rotary: int
+    value: int
+    value_offset: int  # where a value starts, from the start of its key
+
+    @property
+    def operand(self) -> torch.dtype:
+        return operand_dtype(self.dtype) if self.plain % 2 == 0 else torch.float32
+
+    @property
+    def per_word(self) -> int:
+        return 4 // self.operand.itemsize
+
+    @property
+    def key_words(self) -> int:
+        return (self.plain + self.rotary) // self.per_word
+
+    @property
+    def key_stride(self) -> int:
+        return round_up(self.key_words * 4, CACHE_LINE) | CACHE_LINE  # an odd number of lines spreads over cache sets
+
+    @property
+    def value_stride(self) -> int:
+        return round_up(self.value, _PADDING) * 4 | CACHE_LINE
+
+    @property
+    def state_bytes(self) -> int:
+        return (_State.HEADER_LINES + self.key_words + round_up(self.value, _PADDING)) * _LINE
+
+    @property
+    def shared_bytes(self) -> int:
+        return _TILE_KEYS * (4 + _LINE + self.key_stride + self.value_stride)
+
+
+class _Shared:
+    """A tile of keys in scratch memory, and the scores of one tile of rows against it."""
+
+    def __init__(self, scratch: Value, shape: Shape) -> None:
+        self.positions = scratch  # as floats; -1 for a key that nobody sees
+        self.scores = self.positions + _TILE_KEYS * 4
+        self.keys = self.scores + _TILE_KEYS * _LINE
+        self.values = self.keys + _TILE_KEYS * shape.key_stride
+
+
+class _State:
+    """A tile of rows in scratch memory: lines of one number a row."""
+
+    HEADER_LINES = 5
+
+    def __init__(self, scratch: Value, shape: Shape, tile: Value) -> None:
+        base = scratch + shape.shared_bytes + tile * shape.state_bytes
+        self.reach, self.starts, self.ends, self.largest, self.weight = (base + n * _LINE for n in range(5))
+        self.queries = base + self.HEADER_LINES * _LINE
+        self.sums = self.queries + shape.key_words * _LINE
+
+
+def attend(
+    query: int, out: int, sizes: tuple[int, int, int], keys: Tensor, rope_keys: Tensor, shape: Shape, mask: KeyMask, scale: float
+) -> None:  # fmt: skip
+    """`query` and `out` are contiguous, with (B, Q, H) rows. `keys` is (B, S, width) or (B, S, H, width)."""
+    (batch, queries, heads), strides = sizes, keys.stride()
+    groups, per_group = (heads, strides[2]) if len(strides) == 4 else (1, 0)
+    key_count = keys.shape[1] if mask.valid is None else min(keys.shape[1], mask.valid.shape[1])
+    all_rows, rows = batch * queries * heads, queries * heads // groups
+    segment = key_count
+    if groups == 1 and all_rows <= _MOST_SEGMENTED_ROWS:
+        segment = _SEGMENT_KEYS << (ceil_div(key_count, _SEGMENT_KEYS * _MOST_SEGMENTS) - 1).bit_length()
+    segments = ceil_div(key_count, segment)
+    partial = workspace.reserve("segments", all_rows * segments * (shape.value + 2) * 4) if segments > 1 else 0
+
+    most_tiles, scratch_bytes = _scratch(shape)
+    strands = batch * groups * segments
+    tiles = max(1, min(most_tiles, ceil_div(rows, _TILE_ROWS) * strands // (4 * torch.get_num_threads())))
+    _attend(
+        strands * ceil_div(rows, tiles * _TILE_ROWS), scratch_bytes, query, out, partial, queries, heads, groups,
+        tiles * _TILE_ROWS, key_count, segment, keys.data_ptr(), *strides[:2], per_group, rope_keys.data_ptr(),
+        *rope_keys.stride()[:2], 0 if mask.start is None else mask.start.data_ptr(), mask.end.data_ptr(),
+        *((0, 0) if mask.valid is None else (mask.valid.data_ptr(), mask.valid.shape[1])), scale * LOG2_E, shape=shape,
+    )  # fmt: skip
+    if segments > 1:
+        _merge(all_rows, 0, partial, out, segments, dtype=shape.dtype, width=shape.value)
+
+
+@cache
+def _scratch(shape: Shape) -> tuple[int, int]:
+    tiles = max(1, _STATE_BYTES // shape.state_bytes)
+    return tiles, round_up(shape.shared_bytes + tiles * shape.state_bytes, CACHE_LINE)
+
+
+@Kernel
+def _attend(
+    task: Value, scratch: Value, query: Value, out: Value, partial: Value, queries: Value, heads: Value, groups: Value,
+    task_rows: Value, key_count: Value, segment_keys: Value,
+    keys: Value, keys_per_sequence: Value, keys_per_key: Value, keys_per_group: Value,
+    rope_keys: Value, rope_per_sequence: Value, rope_per_key: Value,
+    starts: Value, ends: Value, valid: Value, valid_stride: Value, scale: Real, *, shape: Shape,
+) -> None:  # fmt: skip
+    size, sharing, segments = shape.dtype.itemsize, heads // groups, ceil_div(key_count, segment_keys)
+    blocks = ceil_div(queries * sharing, task_rows)
+    top = (blocks - 1 - task % blocks) * task_rows  # the last queries see the most keys, so they go first
+    rows, segment = minimum(queries * sharing - top, task_rows), task // blocks % segments
+    group, sequence = task // blocks // segments % groups, task // blocks // segments // groups
+    tiles, shared = ceil_div(rows, _TILE_ROWS), _Shared(scratch, shape)
+
+    def locate(row: Value) -> tuple[Value, Value]:
+        token = sequence * queries + (top + row) // sharing
+        return token, token * heads + group * sharing + (top + row) % sharing
+
+    first, last = Variable(key_count), Variable(0)
+    for tile in loop(0, tiles):
+        state, lowest, highest = _State(scratch, shape, tile), Variable(key_count), Variable(0)
+        clear(state.reach, shape.state_bytes // 4)
+        for lane in loop(0, minimum(rows - tile * _TILE_ROWS, _TILE_ROWS)):
+            token, row = locate(tile * _TILE_ROWS + lane)
+            start, end = Variable(0), minimum(item(ends, token), key_count)
+            with when(starts > 0):
+                start.set(maximum(item(starts, token), 0))
+            _begin_row(shape, state, lane, query + row * ((shape.plain + shape.rotary) * size), start, end)
+            lowest.set(minimum(lowest, start))
+            highest.set(maximum(highest, end))
+        write(state.reach, lowest)
+        write(state.reach + 8, highest)
+        first.set(minimum(first, lowest))
+        last.set(maximum(last, highest))
+
+    stop = minimum(last, (segment + 1) * segment_keys)
+    for left in loop(maximum(first // _TILE_KEYS * _TILE_KEYS, segment * segment_keys), stop, _TILE_KEYS):
+        count = minimum(stop - left, _TILE_KEYS)
+        own_keys = keys + (sequence * keys_per_sequence + group * keys_per_group + left * keys_per_key) * size
+        own_rope = rope_keys + (sequence * rope_per_sequence + left * rope_per_key) * size
+        own_valid = where(valid > 0, valid + sequence * valid_stride, 0)
+        with when(_mark_positions(shared, left, count, own_valid)):
+            _stage(shape, shared, own_keys, keys_per_key * size, own_rope, rope_per_key * size, count)
+            for tile in loop(0, tiles):
+                state = _State(scratch, shape, tile)
+                seen = minimum(item(state.reach, 1) - left, count)
+                with when((seen > 0) & (item(state.reach, 0) < left + count)):
+                    used = minimum(ceil_div(rows - tile * _TILE_ROWS, LANES), _VECTORS)
+                    for vectors in cases(used, range(1, _VECTORS + 1)):
+                        _update(shape, shared, state, vectors, round_up(seen, _PADDING), scale)
+
+    for own in loop(0, rows):
+        state, lane, (_, row) = _State(scratch, shape, own // _TILE_ROWS), own % _TILE_ROWS, locate(own)
+        with when(segments.equals(1)):
+            _end_row(shape, state, lane, shape.dtype, out + row * (shape.value * size))
+        with when(segments > 1):
+            target = partial + (row * segments + segment) * ((shape.value + 2) * 4)
+            write(target, read(state.largest + lane * 4, F32))
+            write(target + 4, read(state.weight + lane * 4, F32))
+            _end_row(shape, state, lane, torch.float32, target + 8)
+
+
+def _begin_row(shape: Shape, state: _State, lane: Value, query: Value, start: Value, end: Value) -> None:
+    write(state.starts + lane * 4, start.cast("sitofp", F32))
+    write(state.ends + lane * 4, end.cast("sitofp", F32))
+    write(state.largest + lane * 4, Value(F32(_NO_SCORE)))
+    word_dtype = shape.dtype if shape.per_word == 1 else torch.float32  # a pair is moved as it is
+    for word in loop(0, shape.key_words):
+        write(state.queries + word * _LINE + lane * 4, load_scalar(word_dtype, query + word * word_dtype.itemsize))
+
+
+def _end_row(shape: Shape, state: _State, lane: Value, dtype: torch.dtype, target: Value) -> None:
+    weight = read(state.weight + lane * 4, F32)
+    factor = where(weight.equals(0.0), 0.0, 1 / weight)
+    for offset, count in strips(shape.value):
+        sums = gather(state.sums + offset * _LINE + lane * 4, _LINE)
+        store(dtype, target + offset * dtype.itemsize, sums * factor, count)
+
+
+def _mark_positions(shared: _Shared, left: Value, count: Value, valid: Value) -> Value:
+    """Returns whether any key of the tile is valid."""
+    seen = Variable(0)
+    for key in loop(0, round_up(count, _PADDING)):
+        is_valid = Variable(key < count)
+        with when(is_valid & (valid > 0)):
+            is_valid.set(read(valid + left + key, I8) > 0)
+        write(shared.positions + key * 4, where(is_valid, left + key, -1).cast("sitofp", F32))
+        seen.set(seen + is_valid.cast("zext", I64))
+    return seen > 0
+
+
+def _stage(
+    shape: Shape, shared: _Shared, keys: Value, stride: Value, rope_keys: Value, rope_stride: Value, count: Value
+) -> None:
+    """Copy a tile of keys and values in as operands. Rows of padding repeat the last key."""
+    dtype, operand, size = shape.dtype, shape.operand, shape.dtype.itemsize
+    for word in loop(0, round_up(count, _PADDING) // shape.per_word):
+        values = []
+        for key in (word * shape.per_word + side for side in range(shape.per_word)):
+            real, target = minimum(key, count - 1), shared.keys + key * shape.key_stride
+            source = keys + real * stride
+            for line in range(0, (shape.value_offset + shape.value) * size, CACHE_LINE):
+                prefetch(source + _PADDING * stride + line)
+            copy(dtype, source, operand, target, shape.plain)
+            copy(dtype, rope_keys + real * rope_stride, operand, target + shape.plain * operand.itemsize, shape.rotary)
+            values.append(source + shape.value_offset * size)
+        for offset, lanes in strips(shape.value):
+            target, sources = (
+                shared.values + word * shape.value_stride + offset * 4,
+                [v + offset * size for v in values],
+            )
+            if shape.per_word == 1:
+                write(target, load(dtype, sources[0], lanes))
+            else:
+                low, high = (load_bits(dtype, source, lanes).cast("zext", I32) for source in sources)
+                write(target, low | (high << 16))
+
+
+def _update(shape: Shape, shared: _Shared, state: _State, vectors: int, keys: Value, scale: Value) -> None:
+    """Fold a tile of keys into a tile of rows."""
+    columns = [index * VECTOR_BYTES for index in range(vectors)]
+    height = REGISTERS // (2 if vectors == 1 else 4)
+    before = [read(state.largest + column, VECTOR) for column in columns]
+    largest = [Variable(value) for value in before]
+
+    for top in loop(0, keys, height):
+        sums = [[Variable(filled(0)) for _ in columns] for _ in range(height)]
+        own = shared.keys + top * shape.key_stride
+        _outer_sums(
+            shape, sums, lambda row, step: own + row * shape.key_stride + step * 4, state.queries, shape.key_words
+        )
+        for row, scores in enumerate(sums):
+            for column, score in zip(columns, scores, strict=True):
+                write(shared.scores + (top + row) * _LINE + column, score)
+    for key in loop(0, keys):
+        position = read(shared.positions + key * 4, F32)
+        for column, most in zip(columns, largest, strict=True):
+            at = shared.scores + key * _LINE + column
+            sees = (read(state.starts + column, VECTOR) <= position) & (read(state.ends + column, VECTOR) > position)
+            score = where(sees, read(at, VECTOR) * scale, -torch.inf)
+            write(at, score)
+            most.set(maximum(most, score))
+
+    fading = [exp2(old - new) for old, new in zip(before, largest, strict=True)]
+    weights = [
+        Variable(read(state.weight + column, VECTOR) * fade) for column, fade in zip(columns, fading, strict=True)
+    ]
+    for word in loop(0, keys // shape.per_word):
+        for column, most, weight in zip(columns, largest, weights, strict=True):
+            lines = [shared.scores + (word * shape.per_word + side) * _LINE + column for side in range(shape.per_word)]
+            shares = [exp2(read(line, VECTOR) - most) for line in lines]
+            weight.set(weight + sum(shares[1:], shares[0]))
+            packed = shares[0] if shape.per_word == 1 else to_pairs(shares[0], shares[1], interleave=True)
+            write(shared.scores + word * _LINE + column, packed)
+    for column, most, weight in zip(columns, largest, weights, strict=True):
+        write(state.largest + column, most)
+        write(state.weight + column, weight)
+
+    for top in loop(0, shape.value, height):
+        lines = [state.sums + (top + row) * _LINE for row in range(height)]
+        sums = [
+            [Variable(read(line + c, VECTOR) * fade) for c, fade in zip(columns, fading, strict=True)] for line in lines
+        ]
+        own = shared.values + top * 4
+        steps = keys // shape.per_word
+        _outer_sums(shape, sums, lambda row, step: own + row * 4 + step * shape.value_stride, shared.scores, steps)
+        for line, results in zip(lines, sums, strict=True):
+            for column, result in zip(columns, results, strict=True):
+                write(line + column, result)
+
+
+def _outer_sums(
+    shape: Shape, sums: list[list[Variable]], number: Callable[[int, Value], Value], lines: Value, steps: Value | int
+) -> None:
+    """sums[row] += Σ over steps of the word at number(row, step) × lines[step]"""
+    for step in loop(0, steps):
+        line = [read(lines + step * _LINE + index * VECTOR_BYTES, VECTOR) for index in range(len(sums[0]))]
+        for row, own in enumerate(sums):
+            word = spread(read(number(row, step), F32))
+            for vector, running in zip(line, own, strict=True):
+                running.set(multiply_add(shape.operand, vector, word, running))
+
+
+@Kernel
+def _merge(
+    row: Value, _: Value, partial: Value, out: Value, segments: Value, *, dtype: torch.dtype, width: int
+) -> None:
+    """Each segment left its largest score, its total weight and its average value."""
+    stride = (width + 2) * 4
+    first, last = partial + row * segments * stride, partial + (row + 1) * segments * stride
+    largest, weight = Variable(Value(F32(_NO_SCORE))), Variable(Value(F32(0)))
+    for part in loop(first, last, stride):
+        largest.set(maximum(largest, read(part, F32)))
+    for part in loop(first, last, stride):
+        write(part + 4, exp2(spread(read(part, F32) - largest)).lane(0) * read(part + 4, F32))
+        weight.set(weight + read(part + 4, F32))
+    for part in loop(first, last, stride):
+        write(part + 4, where(weight.equals(0.0), 0.0, read(part + 4, F32) / weight))
+    for offset, count in strips(width):
+        mixed = Variable(filled(0))
+        for part in loop(first, last, stride):
+            mixed.set(fma(load(torch.float32, part + 8 + offset * 4, count), spread(read(part + 4, F32)), mixed))
+        store(dtype, out + (row * width + offset) * dtype.itemsize, mixed, count)

@@ -1,0 +1,125 @@
+"""Compile a kernel once for each set of constants, cache it on disk, and run its tasks on PyTorch's threads."""
+
+import ctypes
+import hashlib
+import inspect
+import struct
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from .language import F32, I64, Real, Value, builder, item, pointer, read
+from .target import CACHE_LINE
+
+# Numba watches only the file that defines a cached function, so the name of each carries the state of all the others.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_emitters: dict[str, Callable[[Value], None]] = {}
+
+# The block of 8-byte words that a launch hands to its threads; the kernel's own arguments follow.
+_NEXT_TASK, _NEXT_WORKER, _TASKS, _SCRATCH, _SCRATCH_BYTES, _ARGUMENTS = range(6)
+
+
+class Kernel:
+    """Decorates `emit(task, scratch, *arguments, **constants)`. `scratch` is memory of the running thread's own."""
+
+    def __init__(self, emit: Callable[..., None]) -> None:
+        self._emit = emit
+        parameters = list(inspect.signature(emit).parameters.values())[2:]
+        self._is_real = [p.annotation is Real for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        self._pack = struct.Struct("q" * _ARGUMENTS + "".join("d" if real else "q" for real in self._is_real)).pack_into
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, tasks: int, scratch_bytes: int, *arguments: Any, **constants: Any) -> None:
+        """Threads take tasks in order until none is left."""
+        key = tuple(constants.values())
+        entry = self._compiled.get(key) or self._compiled.setdefault(key, self._compile(constants))
+        threads = torch.get_num_threads() if tasks > 1 else 1
+        scratch = workspace.reserve("scratch", threads * scratch_bytes) if scratch_bytes else 0
+        block = workspace.block
+        self._pack(block, 0, 0, 0, tasks, scratch, scratch_bytes, *arguments)
+        if threads == 1:
+            entry.ctypes(block)
+        else:
+            _run_on_threads(entry.ctypes, block, threads, 0)
+
+    def _compile(self, constants: dict[str, Any]) -> Any:
+        digest = hashlib.sha256(_SOURCES + repr(constants).encode()).hexdigest()[:16]
+        name = f"{self._emit.__name__}_{digest}"
+        _emitters[name] = partial(self._emit_worker, constants)
+
+        def entry(block: int) -> None:
+            _emit_named(name, block)
+
+        entry.__qualname__ = name
+        return numba.cfunc(numba.void(numba.types.voidptr), cache=True)(entry)
+
+    def _emit_worker(self, constants: dict[str, Any], block: Value) -> None:
+        code = builder.get()
+
+        def take(counter: int) -> Value:
+            return Value(code.atomic_rmw("add", pointer(block + counter * 8, I64).llvm, I64(1), "monotonic"))
+
+        arguments = [
+            read(block + index * 8, ir.DoubleType()).cast("fptrunc", F32) if is_real else item(block, index)
+            for index, is_real in enumerate(self._is_real, _ARGUMENTS)
+        ]
+        scratch, tasks = item(block, _SCRATCH) + take(_NEXT_WORKER) * item(block, _SCRATCH_BYTES), item(block, _TASKS)
+        next_task, work, done = (code.append_basic_block(label) for label in ("next_task", "work", "done"))
+        code.branch(next_task)
+        code.position_at_end(next_task)
+        task = take(_NEXT_TASK)
+        code.cbranch((task < tasks).llvm, work, done)
+        code.position_at_end(work)
+        self._emit(task, scratch, *arguments, **constants)
+        code.branch(next_task)
+        code.position_at_end(done)
+
+
+@intrinsic(prefer_literal=True)
+def _emit_named(_: Any, name: Any, block: Any) -> Any:
+    def generate(context: Any, code: ir.IRBuilder, _: Any, arguments: Any) -> Any:
+        token = builder.set(code)
+        _emitters[name.literal_value](Value(code.ptrtoint(arguments[1], I64)))
+        builder.reset(token)
+        return context.get_dummy_value()
+
+    return numba.void(name, block), generate
+
+
+class _Workspace(threading.local):
+    """Memory that each Python thread keeps between calls: faulting in fresh pages costs as much as using them."""
+
+    def __init__(self) -> None:
+        self.block = ctypes.create_string_buffer(512)
+        self._buffers: dict[str, tuple[int, int, np.ndarray]] = {}
+
+    def reserve(self, purpose: str, size: int) -> int:
+        """The address of `size` bytes, valid until the next call for the same purpose."""
+        held = self._buffers.get(purpose)
+        if held is None or held[0] < size:
+            memory = np.empty(size + CACHE_LINE, np.uint8)
+            held = self._buffers[purpose] = size, memory.ctypes.data + -memory.ctypes.data % CACHE_LINE, memory
+        return held[1]
+
+
+# The address of the contents of a `bytes`, valid while the caller holds it.
+address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsString", ctypes.pythonapi))
+workspace = _Workspace()
+_pool = ThreadPoolExecutor()
+
+
+def _run_on_pool(entry: Any, block: Any, threads: int, _flags: int) -> None:
+    list(_pool.map(entry, [block] * threads))
+
+
+# PyTorch's OpenMP threads spin between its operations, so a second pool would fight them for the cores.
+_run_on_threads = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", _run_on_pool)

@@ -1,0 +1,29 @@
+"""The processor that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another, as for any Numba code."""
+
+import platform
+
+import numba
+import torch
+from numba.core.codegen import get_host_cpu_features
+
+_described = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+_FEATURES = {feature[1:] for feature in _described.split(",") if feature.startswith("+")}
+_IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
+
+# The kernels need fused multiply-add, and to widen FP16 in hardware.
+IS_SUPPORTED = _IS_ARM or {"fma", "f16c"} <= _FEATURES
+LANES = 16 if "avx512bw" in _FEATURES else 8 if "avx2" in _FEATURES else 4
+VECTOR_BYTES = 4 * LANES
+REGISTERS = 32 if LANES == 16 or _IS_ARM else 16
+CACHE_LINE = 64
+
+# Each lane multiplies a pair of BF16 values at once, which is twice the rate of FP32.
+HAS_BF16_PAIRS = {"avx512bw", "avx512bf16", "avx512vbmi"} <= _FEATURES
+# A matrix unit outruns any vector code on many rows, and PyTorch knows how to drive it.
+HAS_MATRIX_UNIT = "amx-bf16" in _FEATURES
+
+
+def operand_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """What values of these dtypes are multiplied as. Sums are always FP32."""
+    fits_bf16 = set(dtypes) <= {torch.bfloat16, torch.float8_e4m3fn}
+    return torch.bfloat16 if HAS_BF16_PAIRS and fits_bf16 else torch.float32

@@ -1,0 +1,193 @@
+"""One tile of x Wᵀ: a few rows of a matrix, as it lies in its file, against some tokens.
+
+Lanes run along the inner axis of both operands, so neither is ever transposed. That axis is walked in spans. A partial
+last span is read as the whole span that ends with the row, and the packed tokens hold zeros where the two overlap.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum, read, round_up, when, write
+from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES
+from .vectors import (
+    FP8,
+    FP8_GAIN,
+    VECTOR,
+    filled,
+    fma,
+    fp8_to_pairs,
+    load,
+    multiply_add,
+    prefetch,
+    split,
+    spread,
+    to_pairs,
+    totals,
+)
+
+SPAN = 128
+TILE_ROWS = 128
+TILE_TOKENS = 192
+TILE_STRIDE = 4 * TILE_ROWS + CACHE_LINE  # in bytes; a power of two would crowd a few cache sets
+TILE_BYTES = TILE_TOKENS * TILE_STRIDE
+
+# Up to this many tokens, weights are decoded in registers as they stream in. Each token then gets the same bits.
+FEW_TOKENS = 8
+_PREFETCH_BYTES = 4096
+
+# For more tokens, a panel of weights is decoded once into the first-level cache.
+_PANEL_ROWS, _PANEL_TOKENS = REGISTERS // 4, 3
+PANEL_BYTES = _PANEL_ROWS * 4096
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A matrix as a kernel sees it. Its blocks are one span wide."""
+
+    dtype: torch.dtype
+    data: Value
+    scales: Value
+    width: Value
+    block_height: Value
+
+    def row(self, index: Value) -> tuple[Value, Value]:
+        """The addresses of a row, and of its scales."""
+        scales = self.scales + index // self.block_height * ceil_div(self.width, SPAN) * 4
+        return self.data + index * self.width * self.dtype.itemsize, scales
+
+    def span(self, column: Value) -> tuple[Value, Value]:
+        """Where the span that stands for `column` lies in a row, and in its scales."""
+        return minimum(column, self.width - SPAN) * self.dtype.itemsize, column // SPAN * 4
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Rows of packed activations, chosen by an array of indices."""
+
+    dtype: torch.dtype
+    data: Value
+    stride: Value
+    indices: Value
+    count: Value
+
+    def row(self, index: Value | int) -> Value:
+        return self.data + item(self.indices, index) * self.stride
+
+
+def multiply_tile(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, tile: Value, panel: Value) -> None:
+    """tile[token, row] = Σ token × matrix[first + row], in FP32."""
+    for count in cases(tokens.count, range(1, FEW_TOKENS + 1)):
+        _stream(matrix, first, rows, tokens, count, tile)
+    with when(tokens.count > FEW_TOKENS):
+        _by_panels(matrix, first, rows, tokens, tile, panel)
+
+
+def _stream(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, count: int, tile: Value) -> None:
+    height = 4 if count <= 2 else 2 if 2 * count <= REGISTERS // 2 else 1
+    inputs = [tokens.row(token) for token in range(count)]
+    span_bytes = SPAN * matrix.dtype.itemsize
+    for top in loop(0, rows, height):
+        lines = [matrix.row(first + minimum(top + row, rows - 1)) for row in range(height)]
+        sums = [[Variable(filled(0)) for _ in lines] for _ in inputs]
+        ahead = lines[0][0] + height * matrix.width * matrix.dtype.itemsize + _PREFETCH_BYTES
+        for column in loop(0, matrix.width, SPAN):
+            for line in range(0, height * span_bytes, CACHE_LINE):  # in address order, which memory serves best
+                prefetch(ahead + column * (height * matrix.dtype.itemsize) + line)
+            offset, scale_offset = matrix.span(column)
+            spans = [(data + offset, scales + scale_offset) for data, scales in lines]
+            add_span = _add_codes if matrix.dtype == FP8 and tokens.dtype == torch.bfloat16 else _add_decoded
+            add_span(matrix.dtype, spans, tokens.dtype, [x + column * tokens.dtype.itemsize for x in inputs], sums)
+        for token, own in enumerate(sums):
+            write(tile + token * TILE_STRIDE + top * 4, totals(own))
+
+
+_Spans = list[tuple[Value, Value]]
+
+
+def _add_codes(
+    dtype: torch.dtype, spans: _Spans, operand: torch.dtype, inputs: list[Value], sums: list[list[Variable]]
+) -> None:
+    """Codes are exact in BF16, so they are multiplied as they are and the span's sum is scaled."""
+    decoded = [fp8_to_pairs(data) + fp8_to_pairs(data + 64 * dtype.itemsize) for data, _ in spans]
+    for x, own in zip(inputs, sums, strict=True):
+        for vectors, (_, scale), running in zip(decoded, spans, own, strict=True):
+            partial = filled(0)
+            for index, vector in enumerate(vectors):
+                partial = multiply_add(operand, vector, read(x + index * VECTOR_BYTES, VECTOR), partial)
+            running.set(fma(partial, spread(read(scale, F32)), running))
+
+
+def _add_decoded(
+    dtype: torch.dtype, spans: _Spans, operand: torch.dtype, inputs: list[Value], sums: list[list[Variable]]
+) -> None:
+    for element in loop(0, SPAN, 2 * LANES):
+        for row, (data, scale) in enumerate(spans):
+            for index, vector in enumerate(_decode(dtype, data + element * dtype.itemsize, scale, operand)):
+                for x, own in zip(inputs, sums, strict=True):
+                    activation = read(x + element * operand.itemsize + index * VECTOR_BYTES, VECTOR)
+                    own[row].set(multiply_add(operand, vector, activation, own[row]))
+
+
+def _decode(dtype: torch.dtype, address: Value, scale: Value, operand: torch.dtype) -> list[Value]:
+    """2 × LANES weights, scaled, as vectors of `operand`."""
+    if dtype == operand == torch.bfloat16:
+        return [read(address, VECTOR)]
+    vectors = split(load(dtype, address, lanes=2 * LANES))
+    if dtype == FP8:
+        vectors = [vector * (read(scale, F32) * FP8_GAIN) for vector in vectors]
+    return [to_pairs(*vectors)] if operand == torch.bfloat16 else vectors
+
+
+def _by_panels(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, tile: Value, panel: Value) -> None:
+    size = tokens.dtype.itemsize
+    padded = round_up(matrix.width, SPAN)
+    passes = ceil_div(padded, PANEL_BYTES // _PANEL_ROWS // size)
+    depth = round_up(ceil_div(padded, passes), SPAN)
+    for left in loop(0, padded, depth):
+        right = minimum(left + depth, padded)
+        for top in loop(0, rows, _PANEL_ROWS):
+            for row in loop(0, _PANEL_ROWS):
+                line = matrix.row(first + minimum(top + row, rows - 1))
+                _decode_row(matrix, line, left, right, tokens.dtype, panel + row * VECTOR_BYTES)
+            for token in loop(0, tokens.count, _PANEL_TOKENS):
+                for count in cases(minimum(tokens.count - token, _PANEL_TOKENS), range(1, _PANEL_TOKENS + 1)):
+                    inputs = [tokens.row(token + index) + left * size for index in range(count)]
+                    corner = tile + token * TILE_STRIDE + top * 4
+                    _multiply_panel(panel, inputs, (right - left) * size, tokens.dtype, corner, adds=left > 0)
+
+
+def _decode_row(
+    matrix: Matrix, line: tuple[Value, Value], left: Value, right: Value, operand: torch.dtype, target: Value
+) -> None:
+    """The panel interleaves its rows vector by vector, so that it is read in address order."""
+    size = matrix.dtype.itemsize
+    for column in loop(left, right, SPAN):
+        offset, scale_offset = matrix.span(column)
+        data = line[0] + offset
+        for cache_line in range(0, SPAN * size, CACHE_LINE):
+            prefetch(data + matrix.width * (_PANEL_ROWS * size) + cache_line)
+        vectors = [
+            vector
+            for element in range(0, SPAN, 2 * LANES)
+            for vector in _decode(matrix.dtype, data + element * size, line[1] + scale_offset, operand)
+        ]
+        for index, vector in enumerate(vectors):
+            write(target + ((column - left) * operand.itemsize + index * VECTOR_BYTES) * _PANEL_ROWS, vector)
+
+
+def _multiply_panel(
+    panel: Value, inputs: list[Value], depth_bytes: Value, operand: torch.dtype, corner: Value, adds: Value
+) -> None:
+    sums = [[Variable(filled(0)) for _ in range(_PANEL_ROWS)] for _ in inputs]
+    for offset in loop(0, depth_bytes, VECTOR_BYTES):
+        activations = [read(x + offset, VECTOR) for x in inputs]
+        for row in range(_PANEL_ROWS):
+            weights = read(panel + offset * _PANEL_ROWS + row * VECTOR_BYTES, VECTOR)
+            for activation, own in zip(activations, sums, strict=True):
+                own[row].set(multiply_add(operand, weights, activation, own[row]))
+    for token, own in enumerate(sums):
+        address, result = corner + token * TILE_STRIDE, Variable(totals(own))
+        with when(adds):
+            result.set(result + read(address, result.llvm.type))
+        write(address, result)

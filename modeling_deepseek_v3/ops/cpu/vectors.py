@@ -1,0 +1,226 @@
+"""Vector arithmetic, and loading and storing each float format. Only the BF16 pairs are particular to a processor."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from llvmlite import ir
+
+from .language import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    Integer,
+    Value,
+    broadcast,
+    builder,
+    call,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    pointer,
+    read,
+    shuffle,
+    where,
+    write,
+)
+from .target import LANES
+
+FP8 = torch.float8_e4m3fn
+# `load` gives an e4m3 code as its value divided by this, which the block's scale makes up for.
+FP8_GAIN = 256.0
+LOG2_E = math.log2(math.e)
+VECTOR = ir.VectorType(F32, LANES)
+
+_BITS = {1: I8, 2: I16, 4: I32}
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BF16 = _BFloat()
+
+
+def filled(number: float) -> Value:
+    return constant(F32, [number] * LANES)
+
+
+def strips(length: Integer) -> Iterator[tuple[Value, Value | None]]:
+    """Walk an axis a vector at a time. Gives each offset with None, and a partial last one with its lane count."""
+    whole = length // LANES * LANES
+    for offset in loop(0, whole, LANES):
+        yield offset, None
+    for offset in loop(whole, length, LANES):
+        yield offset, length - offset
+
+
+def load_bits(dtype: torch.dtype, address: Value, count: Value | None = None, lanes: int = LANES) -> Value:
+    """Lanes past `count` are zero, and their memory is not touched."""
+    kind = ir.VectorType(_BITS[dtype.itemsize], lanes)
+    if count is None:
+        return read(address, kind)
+    name = f"llvm.masked.load.v{lanes}{kind.element}.p0"
+    return call(name, kind, pointer(address, kind), Value(I32(1)), _first(count, lanes), Value(kind(None)))
+
+
+def store_bits(address: Value, bits: Value, count: Value | None = None) -> None:
+    if count is None:
+        write(address, bits)
+        return
+    kind = bits.llvm.type
+    name = f"llvm.masked.store.v{kind.count}{kind.element}.p0"
+    call(name, ir.VoidType(), bits, pointer(address, kind), Value(I32(1)), _first(count, kind.count))
+
+
+def load(dtype: torch.dtype, address: Value, count: Value | None = None, lanes: int = LANES) -> Value:
+    return widen(dtype, load_bits(dtype, address, count, lanes))
+
+
+def load_scalar(dtype: torch.dtype, address: Value) -> Value:
+    return widen(dtype, read(address, _BITS[dtype.itemsize]))
+
+
+def store(dtype: torch.dtype, address: Value, value: Value, count: Value | None = None) -> None:
+    store_bits(address, narrow(dtype, value), count)
+
+
+def copy(source_dtype: torch.dtype, source: Value, target_dtype: torch.dtype, target: Value, length: Integer) -> None:
+    for offset, count in strips(length):
+        bits = load_bits(source_dtype, source + offset * source_dtype.itemsize, count)
+        if source_dtype != target_dtype:
+            bits = narrow(target_dtype, widen(source_dtype, bits))
+        store_bits(target + offset * target_dtype.itemsize, bits, count)
+
+
+def clear(address: Value, words: Integer) -> None:
+    for offset, count in strips(words):
+        store(torch.float32, address + offset * 4, filled(0), count)
+
+
+def widen(dtype: torch.dtype, bits: Value) -> Value:
+    if dtype == FP8:  # with the sign moved up and the rest moved to meet it, e4m3 is FP16, subnormals included
+        bits = (bits.cast("sext", I16) << 7) & ~0x4000
+    if dtype in (FP8, torch.float16):
+        return bits.view(F16).cast("fpext", F32)
+    return (bits.cast("zext", I32) << 16 if dtype == torch.bfloat16 else bits).view(F32)
+
+
+def narrow(dtype: torch.dtype, value: Value) -> Value:
+    """The bits of the nearest value of `dtype`, ties to even, as PyTorch rounds."""
+    if dtype == torch.float16:
+        return value.cast("fptrunc", F16).view(I16)
+    bits = value.view(I32)
+    if dtype == torch.bfloat16:
+        return where(value.equals(value), _round_off(bits, 16), 0x7FC0).cast("trunc", I16)
+    if dtype == FP8:
+        size = (bits & 0x7FFFFFFF).view(F32)
+        normal = _round_off(size.view(I32), 20) - (120 << 3)  # the exponent's bias goes from 127 to 7
+        subnormal = (size + 2.0**14).view(I32) & 0xF  # the sum's last bit is worth 2⁻⁹, as e4m3's is
+        code = where(value.equals(value), where(size < 2.0**-6, subnormal, normal), 0x7F)
+        return (code | ((bits >> 24) & 0x80)).cast("trunc", I8)
+    return bits
+
+
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return call(f"llvm.fma.v{LANES}f32", VECTOR, a, b, c)
+
+
+def spread(scalar: Value) -> Value:
+    return broadcast(scalar, LANES)
+
+
+def multiply_add(operand: torch.dtype, a: Value, b: Value, total: Value) -> Value:
+    """total + a × b, where a lane holds one FP32 value or two BF16 ones."""
+    if operand == torch.float32:
+        return fma(a, b, total)
+    a, b = (pairs.view(_BF16, 2 * LANES) for pairs in (a, b))
+    return call("llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, total, a, b)
+
+
+def to_pairs(first: Value, second: Value, interleave: bool = False) -> Value:
+    """Two FP32 vectors rounded to BF16: end to end, or with a lane of each in every pair."""
+    halves = call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BF16, 2 * LANES), second, first)
+    halves = halves.view(I16)
+    if interleave:
+        halves = shuffle(halves, halves, (lane + side * LANES for lane in range(LANES) for side in (0, 1)))
+    return halves.view(F32, LANES)
+
+
+def fp8_to_pairs(address: Value) -> list[Value]:
+    """64 e4m3 codes as two vectors of BF16, exactly, by looking up each result's two bytes."""
+    magnitudes = torch.arange(128, dtype=torch.uint8, device="cpu").view(FP8).bfloat16().view(torch.int8).view(128, 2)
+    codes = load_bits(FP8, address, lanes=64)
+    low, high = (
+        call(
+            "llvm.x86.avx512.vpermi2var.qi.512",
+            codes.llvm.type,
+            constant(I8, table[:64]),
+            codes,
+            constant(I8, table[64:]),
+        )
+        for table in magnitudes.T.tolist()
+    )
+    high = high | (codes & -0x80)
+    zipped = [index + side * 64 for index in range(64) for side in (0, 1)]
+    return [shuffle(low, high, half).view(F32, LANES) for half in (zipped[:64], zipped[64:])]
+
+
+def split(wide: Value) -> list[Value]:
+    return [shuffle(wide, wide, range(first, first + LANES)) for first in range(0, len(wide), LANES)]
+
+
+def totals(vectors: Sequence[Value]) -> Value:
+    """Lane i is the sum of vector i. Each sum is made in the same order however many vectors there are."""
+    level, width = list(vectors), LANES
+    while width > 1:
+        merging = len(level) > 1
+        lanes = len(level[0]) * (2 if merging else 1)
+        lower = [lane for lane in range(lanes) if lane % width < width // 2]
+        upper = [lane + width // 2 for lane in lower]
+        pairs = zip(level[::2], level[1::2] if merging else level, strict=True)
+        level, width = [shuffle(a, b, lower) + shuffle(a, b, upper) for a, b in pairs], width // 2
+    while len(level) > 1:
+        level = [shuffle(a, b, range(2 * len(a))) for a, b in zip(level[::2], level[1::2], strict=True)]
+    return level[0]
+
+
+def total(vector: Value) -> Value:
+    return totals([vector]).lane(0)
+
+
+def exp2(x: Value) -> Value:
+    """To FP32 precision; exactly 0 from -127 down."""
+    rounder = 1.5 * 2**23 + 127  # adding it leaves the biased exponent of the nearest power of two in the last bits
+    x = minimum(maximum(x, -127.0), 127.0)
+    shifted = x + rounder
+    fraction = x - (shifted - rounder)
+    series = filled(math.log(2) ** 6 / math.factorial(6))
+    for power in reversed(range(6)):
+        series = fma(series, fraction, filled(math.log(2) ** power / math.factorial(power)))
+    return series * (shifted.view(I32) << 23).view(F32)
+
+
+def gather(address: Value, stride: int) -> Value:
+    """FP32 values that lie `stride` bytes apart."""
+    vector = VECTOR(ir.Undefined)
+    for lane in range(LANES):
+        vector = builder.get().insert_element(vector, read(address + lane * stride, F32).llvm, I32(lane))
+    return Value(vector)
+
+
+def prefetch(address: Value) -> None:
+    for_reading, into_level_two, as_data = (Value(I32(flag)) for flag in (0, 2, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), for_reading, into_level_two, as_data)
+
+
+def _round_off(bits: Value, dropped: int) -> Value:
+    return (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+
+
+def _first(count: Value, lanes: int) -> Value:
+    return constant(I32, range(lanes)) < count.cast("trunc", I32)
