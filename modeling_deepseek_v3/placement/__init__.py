@@ -1,1 +1,1 @@
-"""Device maps, and where experts live."""
+"""Device maps, and where experts live. `plan` and `planner` import without PyTorch."""
