@@ -1,5 +1,8 @@
 """DeepSeek-V3: latent attention in every layer; dense feed-forwards first, then mixtures of experts."""
 
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,6 +23,18 @@ from .layers.mask import positions_and_mask
 from .layers.norm import RMSNorm
 from .layers.rotary import RotaryEmbedding
 from .pretrained import DeepseekV3PreTrainedModel
+from .training.losses import BalanceLoss, causal_lm_loss, mtp_loss, next_tokens, share_of_batch
+from .training.routing import sequence_ids
+
+
+@dataclass
+class DeepseekV3CausalLMOutput(MoeCausalLMOutputWithPast):
+    """Stock's fields, and those that a call asks for. Each term of the loss is a mean, without its weight."""
+
+    last_hidden_state: Tensor | None = None
+    lm_loss: Tensor | None = None
+    balance_loss: Tensor | None = None
+    mtp_loss: Tensor | None = None
 
 
 class DeepseekV3Model(DeepseekV3PreTrainedModel):
@@ -73,6 +88,7 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
         super().__init__(config)
         self.model = DeepseekV3Model(config)
         self.lm_head = Linear(config.hidden_size, config.vocab_size)
+        self.loss_function = causal_lm_loss
         self.post_init()
 
     @can_return_tuple
@@ -87,27 +103,55 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         past_key_values: Cache | None = None,
+        output_last_hidden_state: bool = False,
+        skip_logits: bool | None = None,
+        balance_loss_weight: float = 0.0,
+        mtp_loss_weight: float = 0.0,
         **kwargs: Any,
-    ) -> MoeCausalLMOutputWithPast:
-        outputs = self.model(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            cache=past_key_values if cache is None else cache,
-            inputs_embeds=inputs_embeds,
-            use_cache=use_cache,
-            return_dict=True,
-            **kwargs,
-        )
-        logits = project(self.lm_head, slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
-        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        return MoeCausalLMOutputWithPast(
+    ) -> DeepseekV3CausalLMOutput:
+        """With `labels`, `loss` is the cross-entropy, plus the balance and MTP losses if they are given a weight.
+
+        `skip_logits` computes the loss without ever holding all the logits. It is the default in `Trainer`'s steps.
+        """
+        with BalanceLoss(self.model) if balance_loss_weight else nullcontext() as balance:
+            outputs = self.model(
+                input_ids=input_ids,
+                attention_mask=attention_mask,
+                position_ids=position_ids,
+                cache=past_key_values if cache is None else cache,
+                inputs_embeds=inputs_embeds,
+                use_cache=use_cache,
+                return_dict=True,
+                **kwargs,
+            )
+            hidden, terms = outputs.last_hidden_state, {}
+            if labels is not None and mtp_loss_weight:
+                targets = next_tokens(labels, **kwargs)
+                terms["mtp_loss"] = mtp_loss(self.model, hidden, input_ids, targets, attention_mask, position_ids)
+        if balance is not None:
+            terms["balance_loss"] = balance.total(sequence_ids(hidden, attention_mask, position_ids))
+
+        if skip_logits is None:
+            skip_logits = self.training and "num_items_in_batch" in kwargs
+        skip_logits = skip_logits and labels is not None and self.loss_function is causal_lm_loss
+        kept, loss = slice_logits_to_keep(hidden, logits_to_keep), None
+        logits = None if skip_logits else project(self.lm_head, kept)
+        if labels is not None:
+            loss_function = partial(causal_lm_loss, head=self.lm_head) if skip_logits else self.loss_function
+            loss = loss_function(kept if skip_logits else logits, labels, self.config.vocab_size, **kwargs)
+        if labels is not None and terms:
+            added = balance_loss_weight * terms.get("balance_loss", 0) + mtp_loss_weight * terms.get("mtp_loss", 0)
+            share = share_of_batch(next_tokens(labels, **kwargs), **kwargs).to(loss.device)
+            terms["lm_loss"], loss = loss / share, loss + share * added.to(loss.device)
+        return DeepseekV3CausalLMOutput(
             loss=loss,
             logits=logits,
             cache=outputs.cache,
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
             router_logits=outputs.router_logits,
+            last_hidden_state=hidden if output_last_hidden_state else None,
+            **terms,
         )
 
 

@@ -1,32 +1,28 @@
-"""The operations on frozen weights when a gradient is needed. No dequantized weight is kept for backward."""
+"""The operations when a gradient is needed, or dropout. No dequantized weight is kept for backward.
 
+M is the number of (token, expert) pairs: T × K. Sorted by expert, expert g's are rows bounds[g]:bounds[g + 1].
+"""
+
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from . import reference
 from .backends import backend
-from .operands import SwiGLU, Weight
-
-
-class _FrozenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight) -> Tensor:
-        ctx.weight = weight
-        return backend(x).linear(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ backend(gradient).dequantize(ctx.weight, gradient.dtype), None
+from .operands import LowRank, SwiGLU, Weight
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
+    x = _autocast(x)
     if weight.scale is None:
         return reference.linear(x, weight)
     output = _FrozenLinear.apply(x, weight._replace(bias=None, adapters=()))
-    return reference.add_adapters(output if weight.bias is None else output + weight.bias, x, weight)
+    return reference.add_adapters(output if weight.bias is None else output + weight.bias.to(x.dtype), x, weight)
 
 
 def swiglu(x: Tensor, weights: SwiGLU) -> Tensor:
@@ -34,4 +30,102 @@ def swiglu(x: Tensor, weights: SwiGLU) -> Tensor:
 
 
 def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, SwiGLU]) -> Tensor:
-    return reference.experts(x, indices, gates, weights, linear)
+    """A few grouped products for all the experts. One that gets no token gets gradients of zero."""
+    x = _autocast(x)
+    chosen, pairs = indices.flatten().sort(stable=True)
+    bounds = torch.searchsorted(chosen, torch.arange(max(weights) + 2, device=x.device))
+    tokens, places = pairs // indices.shape[1], pairs.argsort().view_as(indices)
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        return _grouped_linear(rows, {index: getattr(expert, name) for index, expert in weights.items()}, bounds)
+
+    rows = _Dispatch.apply(x, tokens, places)
+    hidden = F.silu(project(rows, "gate")) * project(rows, "up")
+    # `down` is linear, so the gates may come before it, where rows are narrower.
+    return _Combine.apply(project(hidden * gates.flatten()[pairs, None].to(x.dtype), "down"), tokens, places)
+
+
+def _grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor) -> Tensor:
+    """Each group's rows through its weight and adapters: one call for all those that are alike."""
+    bases: dict[tuple, dict[int, Weight]] = defaultdict(dict)
+    adapters: dict[tuple, dict[int, LowRank]] = defaultdict(dict)
+    for group, weight in weights.items():
+        bases[weight.data.dtype, weight.block][group] = weight._replace(adapters=())
+        for slot, adapter in enumerate(weight.adapters):
+            adapters[adapter.scaling, adapter.dropout, slot, len(adapter.a), adapter.a.dtype][group] = adapter
+
+    def product(rows: Tensor, alike: Mapping[int, Weight]) -> Tensor:
+        return _GroupedProduct.apply(rows, bounds, alike, *(weight.data for weight in alike.values()))
+
+    output, *others = (product(x, alike) for alike in bases.values())
+    for (scaling, dropout, *_), alike in adapters.items():
+        low = product(F.dropout(x, dropout) if dropout else x, {group: Weight(one.a) for group, one in alike.items()})
+        others.append(product(low * scaling, {group: Weight(one.b) for group, one in alike.items()}))
+    for other in others:
+        output += other
+    return output
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight) -> Tensor:
+        ctx.weight = weight
+        with torch.autocast(x.device.type, enabled=False):
+            return backend(x).linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ backend(gradient).dequantize(ctx.weight, gradient.dtype), None
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """`grouped_linear`. The weights' matrices come again as arguments, which is where autograd looks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bounds: Tensor, weights: Mapping[int, Weight], *matrices: Tensor) -> Tensor:
+        ctx.weights = weights
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[3:]) else None, bounds)
+        with torch.autocast(x.device.type, enabled=False):
+            return backend(x).grouped_linear(x, weights, bounds)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, bounds), weights, gradient = ctx.saved_tensors, ctx.weights, gradient.contiguous()
+        kernels = backend(gradient)
+        of_x = kernels.grouped_linear(gradient, weights, bounds, transposed=True) if ctx.needs_input_grad[0] else None
+        if x is None:
+            return of_x, None, None, *(None for _ in weights)
+        of_matrices = kernels.grouped_outer(gradient, x, bounds, next(iter(weights.values())).data.dtype)
+        return of_x, None, None, *(of_matrices[group] for group in weights)
+
+
+class _Dispatch(torch.autograd.Function):
+    """(T, D) to (M, D). It and `_Combine` are each other's gradient, so that neither needs an atomic sum."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens, places)
+        return x.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Combine.apply(gradient, *ctx.saved_tensors), None, None
+
+
+class _Combine(torch.autograd.Function):
+    """(M, D) to (T, D): the sum of each token's rows, which are at `places` (T, K)."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens, places)
+        return F.embedding_bag(places, rows, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Dispatch.apply(gradient, *ctx.saved_tensors), None, None
+
+
+def _autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
