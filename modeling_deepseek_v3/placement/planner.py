@@ -99,30 +99,35 @@ def plan(sizes: Mapping[str, int], limits: Mapping[Device, int], reserve: Reserv
 
 
 def extend(placement: Placement, sizes: Mapping[str, int], beside: Device) -> Placement:
-    """With one more layer, unless the map has an entry for it. Its experts take the room that is left."""
+    """With one more layer. Unless the map has an entry for it, its experts take the room that the others left."""
     trunk, experts = _blocks(sizes)
-    usage = placement.usage
-    taken = Counter({device: use.weights + use.reserved for device, use in usage.items()})
-    taken[beside] += sum(trunk.values())
-    room = _room({d: limit for d, limit in placement.limits.items() if d in usage}, taken, sum(sizes.values()))
     device_map = dict(placement.device_map)
     if not any(block.name in device_map for block in trunk):
-        homes = dict.fromkeys(trunk, beside) | _fill_to_the_last(experts, [[d for d in room if d not in HOST]], room)
+        usage = placement.usage
+        taken = Counter({device: use.weights + use.reserved for device, use in usage.items()})
+        taken[beside] += sum(trunk.values())
+        room = _room(placement.limits, taken, sum(sizes.values()))
+        has_spilled = any(usage[device].experts for device in HOST if device in usage)
+        gpus = [] if has_spilled else [device for device in usage if device not in HOST and device in room]
+        homes = dict.fromkeys(trunk, beside) | _fill_to_the_last(experts, [gpus], room)
         device_map = {block.name: device for block, device in homes.items()} | device_map
     return replace(placement, device_map=device_map, sizes={**placement.sizes, **sizes})
 
 
 def follow(
-    device_map: Mapping[str, Any], sizes: Mapping[str, int], tensors: Collection[str], limits: Mapping[Device, int]
+    device_map: Mapping[str, Device],
+    sizes: Mapping[str, int],
+    limits: Mapping[Device, int],
+    modules: Collection[str],
+    tensors: Collection[str],
 ) -> Placement:
-    """A user's own map, if it is whole and fits. It may name any of `tensors`, or any module around one."""
-    modules = {module for owner in {name.rpartition(".")[0] for name in tensors} for module in lineage(owner)}
+    """A user's own map, if it is whole and fits. It may name any of `modules`, or a tensor in place of its module."""
     if unknown := [name for name in device_map if name not in modules and name not in tensors]:
         raise PlacementError(f"device_map names {_some(unknown)}, which the model does not have")
     entries: dict[str, Device] = {}
     for name, device in device_map.items():
         module = name if name in modules else name.rpartition(".")[0]
-        if entries.setdefault(module, as_device(device)) != as_device(device):
+        if entries.setdefault(module, device) != device:
             raise PlacementError(f"device_map puts the tensors of {module} on different devices")
     if missed := [name for name in sizes if entry_for(name, entries) is None]:
         covered = {module for entry in entries for module in lineage(entry)} | {""}
