@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_rope_utils import yarn_apply_mscale
@@ -11,6 +12,7 @@ from ..configuration import DeepseekV3Config
 from .cache import rotate_and_append
 from .fusion import project, weight_of
 from .linear import projection_maker
+from .mask import is_continuous_batch, split_requests
 from .norm import RMSNorm
 
 # DeepSeek's modeling code and Transformers both leave the two inner norms at this value, whatever rms_norm_eps says.
@@ -58,19 +60,29 @@ class LatentAttention(nn.Module):
             query = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, hidden_states)))
         else:
             query = project(self.q_proj, hidden_states)
-        latent, rope_key = project(self.kv_a_proj_with_mqa, hidden_states).split_with_sizes(self.latent_widths, -1)
-        query, latents, rope_keys = rotate_and_append(
-            cache,
-            self.layer_idx,
-            query.view(batch, length, self.heads, -1),
-            self.kv_a_layernorm(latent),
-            rope_key,
-            position_embeddings,
-            self.interleaved,
-            kwargs,
-        )
-        output, weights = self._attend(query, latents, rope_keys, attention_mask, output_attentions)
+        query = query.view(batch, length, self.heads, -1)
+        query, latents, rope_keys = self._append(query, hidden_states, position_embeddings, cache, kwargs)
+        if is_continuous_batch(kwargs):
+            parts = [
+                self._attend(query[:, rows], latents[:, keys], rope_keys[:, keys], mask, False)[0]
+                for rows, keys, mask in split_requests(attention_mask, kwargs)
+            ]
+            output, weights = torch.cat(parts, 1), None
+        else:
+            output, weights = self._attend(query, latents, rope_keys, attention_mask, output_attentions)
         return project(self.o_proj, output.reshape(batch, length, -1)), weights
+
+    def remember(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], cache: Cache) -> None:
+        """Put positions into the cache without attending from them."""
+        no_query = hidden_states.new_zeros(*hidden_states.shape[:2], 1, self.latent_widths[1])
+        self._append(no_query, hidden_states, position_embeddings, cache, {})
+
+    def _append(
+        self, query: Tensor, hidden: Tensor, angles: tuple[Tensor, Tensor], cache: Cache | None, kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        latent, rope_key = project(self.kv_a_proj_with_mqa, hidden).split_with_sizes(self.latent_widths, -1)
+        latent = self.kv_a_layernorm(latent)
+        return rotate_and_append(cache, self.layer_idx, query, latent, rope_key, angles, self.interleaved, kwargs)
 
     def _attend(
         self, query: Tensor, latents: Tensor, rope_keys: Tensor, mask: ops.KeyMask, output_attentions: bool

@@ -1,5 +1,7 @@
 """Transformers' masking rules as key ranges, since its own masks grow with the square of the length."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -7,6 +9,9 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from ..ops import KeyMask
+
+# Few enough queries for `ops.latent_attention` to choose the absorbed form, and so expand no request's history.
+_DECODING_REQUESTS_PER_CALL = 32
 
 
 def positions_and_mask(
@@ -19,7 +24,9 @@ def positions_and_mask(
 ) -> tuple[Tensor, KeyMask]:
     """Causal order and padding. With no mask and no history, positions that restart mark packed sequences."""
     batch, queries, _ = hidden.shape
-    past = 0 if cache is None else cache.get_seq_length(layer_idx)
+    if is_continuous_batch(arguments) and position_ids is not None:
+        return position_ids, _mask_of_requests(queries, arguments)
+    past = 0 if cache is None else cache.get_query_offset(layer_idx)
     is_first = isinstance(past, int) and past == 0
     order = torch.arange(queries, device=hidden.device)[None] + past
     end = (order + 1).expand(batch, -1).contiguous()
@@ -39,6 +46,39 @@ def positions_and_mask(
     if is_first and _may_read_values() and valid.all():
         return positions, KeyMask(end, is_plain_causal=True)
     return positions, KeyMask(end, valid=valid)
+
+
+def is_continuous_batch(arguments: dict[str, Any]) -> bool:
+    """Then requests lie end to end in one sequence, and so do the histories that the paged cache returns."""
+    return "read_index" in arguments
+
+
+def _mask_of_requests(queries: int, arguments: dict[str, Any]) -> KeyMask:
+    query_bounds, key_bounds = arguments["cu_seq_lens_q"].long(), arguments["cu_seq_lens_k"]["full_attention"].long()
+    order = torch.arange(queries, device=query_bounds.device)[None]
+    request = torch.searchsorted(query_bounds[1:-1], order, right=True)
+    start = key_bounds[request]
+    end = key_bounds[request + 1] - (query_bounds[request + 1] - 1 - order)
+    return KeyMask(torch.where(order < query_bounds[-1], end, start), start)  # padding sees nothing
+
+
+def split_requests(mask: Any, arguments: dict[str, Any]) -> Iterator[tuple[slice, slice, KeyMask]]:
+    """The queries, keys and mask of each attention call: requests that decode share calls; each prompt has its own."""
+
+    def decoding(first: int, stop: int) -> Iterator[tuple[slice, slice, KeyMask]]:
+        for run in pairwise([*range(first, stop, _DECODING_REQUESTS_PER_CALL), stop]):
+            yield slice(*run), slice(None), KeyMask(mask.end[:, slice(*run)], mask.start[:, slice(*run)])
+
+    done = 0
+    if arguments["max_length_q"] > 1:  # else nothing is read on the host, so a CUDA graph can hold the step
+        for first, stop in pairwise(arguments["cu_seq_lens_q"].tolist()):
+            if stop - first > 1:
+                keys = slice(int(mask.start[0, first]), int(mask.end[0, stop - 1]))
+                is_whole = keys.stop - keys.start == stop - first
+                yield from decoding(done, first)
+                yield slice(first, stop), keys, KeyMask(mask.end[:, first:stop] - keys.start, is_plain_causal=is_whole)
+                done = stop
+    yield from decoding(done, mask.end.shape[1])
 
 
 def _sequence_starts(positions: Tensor, order: Tensor) -> Tensor | None:

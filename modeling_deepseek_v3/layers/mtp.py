@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import Cache
 
 from ..configuration import DeepseekV3Config
+from ..ops import KeyMask
 from .decoder import DecoderLayer
 from .fusion import project
 from .linear import Linear
@@ -30,8 +32,26 @@ class MtpLayer(DecoderLayer):
         self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size)
         self.shared_head = SharedHead(config)
 
-    def forward(self, hidden_states: Tensor, next_ids: Tensor, **attention_arguments: Any) -> Tensor:  # type: ignore[override]
-        """Takes and gives hidden states after their final norm; `shared_head.head` turns the result into logits."""
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, next_ids: Tensor, last_only: bool = False, **attention_arguments: Any
+    ) -> Tensor:
+        """Takes and gives hidden states after their final norm; `shared_head.head` turns the result into logits.
+
+        With `last_only`, the earlier positions only enter the cache, which needs neither attention nor experts.
+        """
         # The embedding comes first: the weights were trained so, though the paper writes the reverse.
         joined = torch.cat([self.enorm(self.embed_tokens(next_ids)), self.hnorm(hidden_states)], -1)
-        return self.shared_head.norm(super().forward(project(self.eh_proj, joined), **attention_arguments))
+        hidden = project(self.eh_proj, joined)
+        if last_only and hidden.shape[1] > 1:
+            hidden, attention_arguments = self._cache_all_but_last(hidden, **attention_arguments)
+        return self.shared_head.norm(super().forward(hidden, **attention_arguments))
+
+    def _cache_all_but_last(
+        self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: KeyMask, cache: Cache
+    ) -> tuple[Tensor, dict[str, Any]]:
+        cos, sin = position_embeddings
+        angles = cos[:, :-1].contiguous(), sin[:, :-1].contiguous()
+        self.self_attn.remember(self.input_layernorm(hidden[:, :-1].contiguous()), angles, cache)
+        hidden, cos, sin, end = (x[:, -1:].contiguous() for x in (hidden, cos, sin, attention_mask.end))
+        mask = KeyMask(end, valid=attention_mask.valid)
+        return hidden, {"position_embeddings": (cos, sin), "attention_mask": mask, "cache": cache}

@@ -1,0 +1,95 @@
+"""Guessing the next tokens with the MTP layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    DynamicCache,
+    GenerationConfig,
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from ..errors import UnsupportedError
+from ..layers.fusion import project
+from ..layers.mask import positions_and_mask
+
+# Any other processor may keep state, which a guess would disturb.
+_STATELESS_PROCESSORS = (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+
+class Drafter:
+    """Guesses what `generate` will choose. A wrong guess costs time, and changes nothing else."""
+
+    def __init__(self, model: Any, config: GenerationConfig, processors: LogitsProcessorList) -> None:
+        if not (layers := model.load_mtp()):
+            raise UnsupportedError("use_mtp needs an MTP layer, and this checkpoint holds none")
+        self.layer = layers[0]
+        self.layer_idx = model.config.num_hidden_layers
+        self.rotary = model.base_model.rotary_emb
+        self.cache = DynamicCache()
+        self.unread: list[Tensor] = []  # the trunk's hidden states since the last draft
+        self.samples = config.do_sample
+        self.processors = LogitsProcessorList(each for each in processors if type(each) in _STATELESS_PROCESSORS)
+        self.pad, ends = config._pad_token_tensor, config._eos_token_tensor
+        self.ends = None if ends is None else torch.cat([ends, self.pad[None]])
+
+    def draft(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, count: int) -> Tensor:
+        """(B, count): guesses at what follows `tokens`, of which the trunk has seen all but the last."""
+        hidden = torch.cat(self.unread, 1)[:, -tokens.shape[1] :]  # a prompt of embeddings has no tokens
+        self.unread = []
+        new = hidden.shape[1]
+        next_ids, positions = tokens[:, -new:], positions[:, -new:]
+        if mask is not None:  # an entry joins one position's hidden state with the next one's token
+            entries = self.cache.get_seq_length(self.layer_idx) + new
+            pairs = (mask[:, :-1] * mask[:, 1:])[:, -entries:]
+            mask = torch.nn.functional.pad(pairs, (0, count), value=1)
+        noise = _copy_of_generator(tokens.device) if self.samples else None
+        for _ in range(count):
+            hidden, logits = self._predict(hidden, next_ids, positions, mask)
+            next_ids, positions = self._guess(tokens, logits, noise), positions[:, -1:] + 1
+            tokens = torch.cat([tokens, next_ids], 1)
+        self.cache.crop(1 - count)  # those entries came from the layer's own hidden states
+        return tokens[:, -count:]
+
+    def _predict(
+        self, hidden: Tensor, next_ids: Tensor, positions: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        _, keys = positions_and_mask(hidden, mask, None, self.cache, {}, self.layer_idx)
+        angles = self.rotary(hidden, positions)
+        hidden = self.layer(
+            hidden,
+            next_ids.to(hidden.device),
+            last_only=True,
+            position_embeddings=angles,
+            attention_mask=keys,
+            cache=self.cache,
+        )
+        return hidden, project(self.layer.shared_head.head, hidden)
+
+    def _guess(self, tokens: Tensor, logits: Tensor, noise: torch.Generator | None) -> Tensor:
+        scores = self.processors(tokens, logits[:, -1].to(tokens.device, torch.float32))
+        if noise is None:
+            guess = scores.argmax(-1, keepdim=True)
+        else:
+            guess = torch.multinomial(scores.softmax(-1), 1, generator=noise)
+        if self.ends is None or len(tokens) == 1:
+            return guess
+        return torch.where(torch.isin(tokens[:, -1:], self.ends), self.pad, guess)  # a finished row is padded
+
+
+def _copy_of_generator(device: torch.device) -> torch.Generator:
+    """Draws the noise that `generate` is about to draw, so that close distributions give the same token."""
+    state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return torch.Generator(device).set_state(state)
