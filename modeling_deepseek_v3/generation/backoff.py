@@ -7,7 +7,6 @@ from statistics import median_low
 _ALLOWANCE = 0.025  # what each token may lose to finding out whether drafting pays
 _ADVANCE_TOKENS = 64  # the allowance of this many tokens can be spent ahead, while drafting seems to pay
 _MOST_SAVINGS = 8.0  # bounds what a run of misses can give back
-_GUESSED_DRAFT_COST = 0.5
 _PASSES_PER_PLAIN_STEP = 16  # a plain step grows with the context, so it is timed again
 _MEMORY = 0.97  # the weight that a verdict keeps with each later one
 
@@ -25,9 +24,11 @@ class Backoff:
         self.hits, self.tries = 1.7, 2.0  # until there are verdicts, DeepSeek's published 85%
 
     def choose(self) -> int:
-        if len(self.plain_seconds) < 2 or self.drafted_in_a_row >= _PASSES_PER_PLAIN_STEP:
+        if self.most_drafts < 1 or len(self.plain_seconds) < 2 or self.drafted_in_a_row >= _PASSES_PER_PLAIN_STEP:
             return 0
-        cost = median_low(self.draft_costs or [_GUESSED_DRAFT_COST])
+        if not self.draft_costs:
+            return 1
+        cost = median_low(self.draft_costs)
         affordable = [drafts for drafts in range(self.most_drafts + 1) if drafts * cost <= self.balance + self.advance]
         acceptance = self.hits / self.tries
 
@@ -35,7 +36,7 @@ class Backoff:
             return sum(acceptance**depth for depth in range(drafts + 1)) / (1 + drafts * cost)
 
         best = max(affordable, key=speed, default=0)
-        return best or int(self.most_drafts > 0 and cost <= self.balance)
+        return best or int(cost <= self.balance)  # a try, to notice when drafting begins to pay
 
     def record(self, drafts: int, accepted: int, seconds: float) -> None:
         """One forward pass, with its drafting, gave `accepted` + 1 tokens."""
