@@ -46,6 +46,8 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
             raise ConfigError(f"{name} is {value!r}: {error.__cause__}") from None
 
     def __post_init__(self, **kwargs: Any) -> None:
+        # Transformers completes these in place, and they are the caller's.
+        self.rope_parameters, kwargs = copy.deepcopy((self.rope_parameters, kwargs))
         super().__post_init__(**kwargs)
         self._complete_rope(self.rope_parameters)
         self.check()
@@ -71,21 +73,33 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
         _ = self.architecture, self.fp8
         if self.hidden_act not in ACT2FN:
             raise ConfigError(f"hidden_act is {self.hidden_act!r}, which Transformers does not know")
-        if (rope_type := self.rope_parameters["rope_type"]) not in ("default", *ROPE_INIT_FUNCTIONS):
-            raise ConfigError(f"rope_type is {rope_type!r}, but must be default, {', '.join(ROPE_INIT_FUNCTIONS)}")
-        if self.rope_parameters.get("partial_rotary_factor", 1) != 1 and rope_type != "proportional":
-            raise ConfigError("partial_rotary_factor must be 1: qk_rope_head_dim sets the rotary width")
-        theta = self.rope_parameters["rope_theta"]
-        if type(theta) not in (int, float) or not theta > 0:
-            raise ConfigError(f"rope_theta is {theta!r}, but must be a positive number")
         if not getattr(self, "is_causal", True):
             raise ConfigError("is_causal is false, but DeepSeek-V3 attends only to earlier tokens")
         if self.is_heterogeneous:
             raise ConfigError("per_layer_config is set, but all layers of DeepSeek-V3 share one config")
-        self.head_dim = self.qk_rope_head_dim  # the width that Transformers' RoPE functions read
         for name in _FOREIGN_FIELDS:
             if getattr(self, name, None):
                 raise ConfigError(f"{name} is set, but DeepSeek-V3 has no such part")
+        self._check_rope()
+
+    def _check_rope(self) -> None:
+        rope = self.rope_parameters
+        rope_type, theta = rope["rope_type"], rope["rope_theta"]
+        if type(theta) not in (int, float) or not theta > 0:
+            raise ConfigError(f"rope_theta is {theta!r}, but must be a positive number")
+        if rope.get("partial_rotary_factor", 1) != 1 and rope_type != "proportional":
+            raise ConfigError("partial_rotary_factor must be 1: qk_rope_head_dim sets the rotary width")
+        self.head_dim = self.qk_rope_head_dim  # the width that Transformers' RoPE functions read
+        if rope_type == "default":
+            if rope.get("factor") not in (None, 1):
+                raise ConfigError("rope_scaling has a factor, but no rope_type that uses it")
+        elif rope_type not in ROPE_INIT_FUNCTIONS:
+            raise ConfigError(f"rope_type is {rope_type!r}, but must be default, {', '.join(ROPE_INIT_FUNCTIONS)}")
+        else:
+            try:
+                ROPE_INIT_FUNCTIONS[rope_type](self)
+            except KeyError as error:
+                raise ConfigError(f"rope_scaling lacks {error}, which {rope_type} needs") from None
 
     @property
     def architecture(self) -> Architecture:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.peft import maybe_load_adapters
@@ -15,7 +16,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from ..architecture import Fp8Format
 from ..configuration import DeepseekV3Config, as_dict
-from ..errors import CheckpointError, ConfigError, UnsupportedError
+from ..errors import CheckpointError, ConfigError, DeepseekV3Error, UnsupportedError
 from .loading import Precision, assign, select_tensors, with_model_prefix
 from .reading import StoredTensor, read_shards
 from .remote_code import at_repository
@@ -52,7 +53,7 @@ class CheckpointMixin(SavingMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         source = pretrained_model_name_or_path
-        with _refusing(source, is_pipeline=bool(kwargs.get("_from_pipeline"))):
+        with _refusing(source):
             config = cls._own_config(source, kwargs)
             requested = as_dict(kwargs.get("quantization_config"))
             precision = Precision.choose(config.quantization, requested)
@@ -61,7 +62,7 @@ class CheckpointMixin(SavingMixin):
                 del config.quantization_config
             if Fp8Format.from_dict(requested):
                 del kwargs["quantization_config"]
-            kwargs["use_safetensors"] = True  # never unpickle
+            kwargs |= {"use_safetensors": True, "trust_remote_code": False}  # never unpickle, or run a custom_generate
             kwargs.setdefault("use_kernels", False)  # the hub has none for our modules, and looking visits them all
 
             token = _precision.set(precision)
@@ -155,8 +156,11 @@ class CheckpointMixin(SavingMixin):
 
 
 @contextmanager
-def _refusing(source: object, is_pipeline: bool) -> Iterator[None]:
-    """Name the file behind a bare error, and give `pipeline` no error that it answers by loading the stock class."""
+def _refusing(source: object) -> Iterator[None]:
+    """Name the file behind a bare error, and let out none that `pipeline` answers by loading the stock class.
+
+    Nothing tells us whether `pipeline` is the caller.
+    """
     try:
         yield
     except json.JSONDecodeError as error:
@@ -165,10 +169,12 @@ def _refusing(source: object, is_pipeline: bool) -> Iterator[None]:
         if error.args in (("metadata",), ("weight_map",)):
             raise CheckpointError(f"{source}: model.safetensors.index.json has no {error}") from error
         raise
-    except (OSError, ValueError, TypeError, RuntimeError) as error:
-        if is_pipeline:
-            raise CheckpointError(f"{source}: {error}") from error
+    except torch.OutOfMemoryError:  # callers catch this one, and stock needs no less
         raise
+    except OSError as error:
+        raise CheckpointError(f"{source}: {error}") from error
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DeepseekV3Error(f"{source} cannot be loaded: {error}") from error
 
 
 def _described(state_dict: Mapping[str, Tensor]) -> dict[str, _GivenTensor]:

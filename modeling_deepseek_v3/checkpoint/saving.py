@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -43,17 +43,12 @@ class SavingMixin(MtpMixin):
         if push_to_hub:
             kwargs.setdefault("repo_id", folder.resolve().name)
         kwargs["save_original_format"] = False  # ours already are the original names
-        with ExitStack() as stack:
-            if getattr(self, "hf_quantizer", None):  # Transformers then ignores `state_dict`, and asks the model again
-                stack.enter_context(
-                    self.register_state_dict_post_hook(lambda _, own, *__: own.update(state_dict or {}))
-                )
-            if not kwargs.get("distributed_checkpoint"):  # of which every rank writes a part
-                folder = stack.enter_context(_staged(folder, variant))
+        # Under a quantizer, Transformers ignores `state_dict` and asks the model for it again.
+        hook = self.register_state_dict_post_hook(lambda _, own, *__: own.update(state_dict or {}))
+        with hook, staged(folder, variant) as scratch:
             super().save_pretrained(
-                folder, is_main_process, state_dict, push_to_hub, max_shard_size, variant=variant, **kwargs
+                scratch, is_main_process, state_dict, push_to_hub, max_shard_size, variant=variant, **kwargs
             )
-        self.barrier_after_gathered_checkpoint_save(getattr(self.config, "distributed_config", None))
 
     def _published_tensors(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
         prefix = "model." if self.base_model is self else ""
@@ -97,7 +92,7 @@ def _is_cast_of(held: Tensor, stored: Tensor) -> bool:
 
 
 @contextmanager
-def _staged(folder: Path, variant: str | None) -> Iterator[Path]:
+def staged(folder: Path, variant: str | None) -> Iterator[Path]:
     """A scratch folder whose files replace those in `folder` once all are written.
 
     No file that a model is mapped from is ever written into, and a failure leaves `folder` as it was.

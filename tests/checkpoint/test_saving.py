@@ -84,8 +84,9 @@ def test_stock_reads_what_we_save_and_we_read_what_stock_saves(bf16_folder, tmp_
 
 
 def test_we_read_the_empty_shared_experts_that_stock_saves(tmp_path):
+    config = transformers.DeepseekV3Config(**TINY | {"n_shared_experts": 0, "rope_scaling": None})
     with pytest.warns(UserWarning, match="zero-element"):
-        stock = transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config(**TINY | {"n_shared_experts": 0}))
+        stock = transformers.DeepseekV3ForCausalLM(config)
     stock.float().save_pretrained(tmp_path)
     assert_close(load(tmp_path)(IDS).logits, stock(IDS).logits)
 
