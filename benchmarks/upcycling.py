@@ -1,16 +1,14 @@
 """How closely an upcycled model follows its source, on the prose of Python's language reference."""
 
 import argparse
-import math
 import tempfile
-from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from modeling_deepseek_v3.conversion.upcycling import upcycle
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .measure import GB, print_table
 
@@ -19,14 +17,14 @@ TOKENS_PER_TOPIC = 512
 
 
 @torch.no_grad()
-def logits_of(checkpoint: str | Path, dtype: torch.dtype, texts: list[torch.Tensor]) -> list[torch.Tensor]:
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype)
-    return [model(ids[None]).logits[0] for ids in texts]
-
-
-def perplexity(logits: list[torch.Tensor], texts: list[torch.Tensor]) -> float:
-    losses = [F.cross_entropy(own[:-1].float(), ids[1:]) for own, ids in zip(logits, texts, strict=True)]
-    return math.exp(sum(losses) / len(losses))
+def compare(model: Any, source: Any, texts: list[torch.Tensor]) -> tuple[float, float, float]:
+    """The largest relative difference of logits, the model's perplexity, and the source's."""
+    errors, losses = [], []
+    for ids in texts:
+        own, exact = (one(ids[None]).logits[0].float() for one in (model, source))
+        errors.append(((own - exact).abs().max() / exact.abs().max()).item())
+        losses.append([F.cross_entropy(logits[:-1], ids[1:]).item() for logits in (own, exact)])
+    return max(errors), *torch.tensor(losses).mean(0).exp().tolist()
 
 
 def main() -> None:
@@ -36,25 +34,17 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(source)
     prose = (" ".join(topics[topic].split()) for topic in TOPICS)
     texts = [torch.tensor(tokenizer.encode(text, truncation=True, max_length=TOKENS_PER_TOPIC)) for text in prose]
-    exact = logits_of(source, torch.float32, texts)
-    baseline = perplexity(exact, texts)
+    llama = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
-    rows = [("source", "float32", "", "", f"{baseline:.3f}", "")]
-    with tempfile.TemporaryDirectory() as scratch:
-        for to, dtypes in {"bf16": [torch.float32], "fp8": [torch.float32, torch.bfloat16]}.items():
-            folder = upcycle(source, Path(scratch, to), to=to)
+    rows = []
+    for to, dtype in [("bf16", "float32"), ("fp8", "float32"), ("fp8", "bfloat16")]:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = upcycle(source, scratch, to=to)
             size = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / GB
-            for dtype in dtypes:
-                logits = logits_of(folder, dtype, texts)
-                error = max(
-                    (own - true).abs().max() / true.abs().max() for own, true in zip(logits, exact, strict=True)
-                )
-                found = perplexity(logits, texts)
-                figures = f"{size:.2f}", f"{error:.1e}", f"{found:.3f}", f"{found / baseline - 1:+.2%}"
-                rows.append((f"upcycled, {to}", str(dtype).removeprefix("torch."), *figures))
-                del logits
+            error, own, exact = compare(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), llama, texts)
+        rows.append((to, dtype, f"{size:.2f}", f"{error:.1e}", f"{own:.3f}", f"{exact:.3f}", f"{own / exact - 1:+.2%}"))
     print(f"{sum(map(len, texts))} tokens")
-    print_table(("Weights", "Activations", "GB", "Largest logit error", "Perplexity", "Change"), rows)
+    print_table(("Weights", "Activations", "GB", "Logit error", "Perplexity", "Source's", "Change"), rows)
 
 
 if __name__ == "__main__":

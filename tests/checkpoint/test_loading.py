@@ -184,7 +184,7 @@ def test_load_state_dict_never_casts_between_codes_and_values(fp8_folder, bf16_f
 def test_close_router_biases_survive_loading_casting_placing_and_saving(tmp_path):
     bias = 5 + torch.arange(8) / 1000
     model = load(write_checkpoint(tmp_path, edit=lambda tensors: tensors.update({BIAS: bias})), device_map="cpu")
-    exact = {name: tensor for name, tensor in model.named_buffers()} | {EXPERT: model.get_parameter(EXPERT).data}
+    exact = dict(model.named_buffers()) | {EXPERT: model.get_parameter(EXPERT).data}
     model.half().double().to("cpu", torch.bfloat16).save_pretrained(tmp_path)
     assert_same_bits({name: model.get_parameter_or_buffer(name).data for name in exact}, exact)
     assert torch.equal(read_tensors(tmp_path)[BIAS], bias)

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 import transformers
+from modeling_deepseek_v3.conversion.upcycling import upcycle
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import CheckpointError, ConfigError, UnsupportedError
-from modeling_deepseek_v3.conversion.upcycling import upcycle
 from tests.support import assert_close, read_tensors, relative_error, stock_model, token_ids
 
 # With two key heads the softmax scale changes by an irrational factor. The feed-forward is no multiple of 128.
