@@ -7,6 +7,9 @@ from torch.nn.modules import module as torch_module
 from .. import ops
 from .linear import Linear
 
+# The classes whose `operand()` gives what `forward` computes, or None. peft's integration adds its LoRA layer.
+FUSIBLE: set[type[nn.Module]] = {Linear}
+
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether calling the module runs its class's `forward` and nothing else."""
@@ -23,8 +26,9 @@ def is_untouched(module: nn.Module) -> bool:
 
 def weight_of(module: nn.Module) -> ops.Weight | None:
     """What the module computes, as it is at this moment, or None if only calling it can tell."""
-    if type(module) is Linear:
-        weight = module.operand()
+    if type(module) in FUSIBLE:
+        if (weight := module.operand()) is None:  # type: ignore[operator]
+            return None
     elif type(module) is nn.Linear:
         weight = ops.Weight(module.weight, bias=module.bias)
     else:

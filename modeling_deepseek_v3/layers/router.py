@@ -12,7 +12,8 @@ class Router(KeepsPrecision):
     """The bias moves which experts are chosen, never their gates. It is a buffer: no optimizer touches it."""
 
     e_score_correction_bias: Tensor | None
-    has_moved_bias = False  # if so, it is saved with an adapter
+    base_bias: Tensor | None = None  # the bias when an adapter was added
+    disabled_bias: Tensor | None = None  # the adapter's bias, while the adapter is disabled
 
     def __init__(self, config: DeepseekV3Config) -> None:
         super().__init__()
@@ -34,8 +35,3 @@ class Router(KeepsPrecision):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (T, E), chosen experts (T, K) and their gates (T, K)."""
         return ops.route(x, self.weight, self.e_score_correction_bias, self.routing)
-
-    def move_bias(self, step: Tensor) -> None:
-        assert self.e_score_correction_bias is not None
-        self.e_score_correction_bias += step.to(self.e_score_correction_bias.device)
-        self.has_moved_bias = True

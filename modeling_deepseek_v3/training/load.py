@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
-from ..layers.router import Router
 from .routing import PADDING, routed_sequences, routers, sequence_ids, trunk_of, watch_routers
 
 Load = Mapping[int, Tensor]
@@ -82,12 +81,12 @@ def update_router_bias(model: nn.Module, load: Load, speed: float = 1e-3) -> Non
         raise UnsupportedError(
             f"topk_method is {trunk.config.topk_method!r}: only noaux_tc has a router bias to update"
         )
-    for layer, wrapped in routers(trunk).items():
+    for layer, router in routers(trunk).items():
         if layer in load and load[layer].any():
             is_overloaded = load[layer] * len(load[layer]) > load[layer].sum()
-            for router in wrapped.modules():
-                if isinstance(router, Router):
-                    router.move_bias(torch.where(is_overloaded, -speed, speed))
+            # peft's wrapper for `modules_to_save` answers for its copy of the router; the one for LoRA does not.
+            bias = getattr(router, "base_layer", router).e_score_correction_bias
+            bias += torch.where(is_overloaded, -speed, speed).to(bias.device)
 
 
 def relative_load(load: Load) -> dict[int, Tensor]:

@@ -8,20 +8,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..configuration import DeepseekV3Config
 from ..errors import UnsupportedError
 from ..layers.mask import positions_and_mask
 from ..layers.moe import MixtureOfExperts
+from ..pretrained import DeepseekV3PreTrainedModel
 
 PADDING = -1
 
 
+def find_trunk(model: nn.Module) -> Any:
+    """The module that holds our layers, under any head and any wrapper. None in any other model."""
+    return next((module for module in model.modules() if _is_trunk(module)), None)
+
+
 def trunk_of(model: nn.Module) -> Any:
-    """The module that holds the layers, under any head and any wrapper."""
-    for module in model.modules():
-        if "layers" in module._modules and isinstance(getattr(module, "config", None), DeepseekV3Config):
-            return module
-    raise UnsupportedError(f"This {type(model).__name__} is not ours: import modeling_deepseek_v3 before loading it")
+    if (trunk := find_trunk(model)) is None:
+        raise UnsupportedError(
+            f"This {type(model).__name__} is not ours: import modeling_deepseek_v3 before loading it"
+        )
+    return trunk
+
+
+def _is_trunk(module: nn.Module) -> bool:
+    return isinstance(module, DeepseekV3PreTrainedModel) and "layers" in module._modules
 
 
 def routers(trunk: Any) -> dict[int, Any]:

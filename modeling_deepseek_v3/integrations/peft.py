@@ -1,0 +1,129 @@
+"""What peft must do differently on our model. It goes by `model_type`, and so expects stock's fused experts.
+
+Each wrapper leaves every other model to the original.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import peft
+from peft.tuners.lora import LoraModel
+from peft.tuners.tuners_utils import BaseTunerLayer, _get_tuner_state_dict_key_prefixes, _is_key_under_prefixes
+from peft.utils import save_and_load, transformers_weight_conversion
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers.utils.loading_report import LoadStateDictInfo
+
+from ..errors import CheckpointError, UnsupportedError
+from ..layers.linear import Linear
+from ..training.adapters import split_fused_experts
+from ..training.routing import find_trunk
+from .patching import wrap
+from .peft_biases import enable_moved_biases, moved_biases, remember_base_biases
+from .peft_layer import LoraLinear
+from .peft_targets import resolve_targets, state_fused_ranks
+
+Tensors = dict[str, Tensor]
+Original = Callable[..., Any]
+
+# The other methods compute with the base's matrix, and would take its codes for values.
+_FP8_METHODS = ("LORA", "IA3", "LN_TUNING", "TRAINABLE_TOKENS")
+_PREFIX = "base_model.model."
+
+
+def patch() -> None:
+    wrap(transformers_weight_conversion, "convert_peft_config_for_transformers", _prepare_config)
+    wrap(transformers_weight_conversion, "convert_peft_adapter_state_dict_for_transformers", _split_experts)
+    wrap(LoraModel, "_remap_adapter_state_dict_for_load", _place_every_tensor)
+    wrap(LoraModel, "_get_adapter_state_dict", _tensors_to_save)
+    wrap(LoraModel, "_enable_adapter_layers", _enable_with_biases)
+    wrap(LoraModel, "unload", _unload_with_biases)
+    wrap(save_and_load, "_filter_state_dict_for_adapter_name", _without_other_adapters)
+
+
+def load_adapter_tensors(model: Any, tensors: Tensors | None, files: list[str], keys: list[str]) -> LoadStateDictInfo:
+    """For Transformers' own `load_adapter`, whose loader would go around the wrappers above."""
+    if tensors is None:
+        if not files[0].endswith(".safetensors"):
+            raise CheckpointError(f"{files[0]} is a pickle; only safetensors files are read")
+        tensors = load_file(files[0])
+    name = next(part for part in reversed(keys[0].split(".")) if part in model.peft_config)
+    missing = peft.set_peft_model_state_dict(model, tensors, name).missing_keys
+    return LoadStateDictInfo(set(missing) & set(keys), set(), set(), [], {}, set())
+
+
+def _prepare_config(original: Original, config: Any, model: nn.Module, conversions: Any) -> None:
+    if find_trunk(model) is None:
+        original(config, model, conversions)
+    elif config.peft_type == "LORA":
+        resolve_targets(config, model)
+        if not any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+            remember_base_biases(model)
+        if Linear not in (config._custom_modules or ()):
+            config._register_custom_module({Linear: LoraLinear})
+    elif model.config.fp8 and config.peft_type not in _FP8_METHODS:
+        raise UnsupportedError(f"{type(config).__name__} needs a base that is not FP8; LoraConfig does not")
+
+
+def _split_experts(
+    original: Original, model: nn.Module, peft_config: Any, adapter_state_dict: Tensors, adapter_name: str = "default"
+) -> Tensors:
+    if (trunk := find_trunk(model)) is None:
+        return original(model, peft_config, adapter_state_dict, adapter_name)
+    split = split_fused_experts(adapter_state_dict, trunk.config.architecture)
+    # With `low_cpu_mem_usage` these become the parameters, so none may be a view of another.
+    return {
+        name: tensor if name in adapter_state_dict else tensor.contiguous().clone() for name, tensor in split.items()
+    }
+
+
+def _place_every_tensor(
+    original: Original, cls: type, model: nn.Module, config: Any, adapter_name: str, state_dict: Tensors
+) -> Tensors:
+    """peft drops a tensor that has no place, with at most a warning."""
+    tensors = original(cls, model, config, adapter_name, state_dict)
+    if find_trunk(model) is None:
+        return tensors
+    slots = {name.removeprefix(_PREFIX) for name in model.state_dict()}
+    if homeless := [name for name in tensors if name.removeprefix(_PREFIX) not in slots]:
+        count = len(homeless)
+        raise CheckpointError(f"{count} of the adapter's tensors have no place in this model, such as {homeless[0]}")
+    return tensors
+
+
+def _tensors_to_save(
+    original: Original,
+    cls: type,
+    model: nn.Module,
+    config: Any,
+    adapter_name: str,
+    state_dict: Tensors,
+    unwanted_adapter_names: list[str],
+) -> Tensors:
+    tensors = original(cls, model, config, adapter_name, state_dict, unwanted_adapter_names)
+    if find_trunk(model) is None:
+        return tensors
+    state_fused_ranks(config, model, adapter_name)
+    return tensors | moved_biases(model)
+
+
+def _enable_with_biases(original: Original, tuner: Any, enabled: bool = True) -> None:
+    original(tuner, enabled)
+    enable_moved_biases(tuner.model, enabled)
+
+
+def _unload_with_biases(original: Original, tuner: Any) -> nn.Module:
+    enable_moved_biases(tuner.model, False)
+    return original(tuner)
+
+
+def _without_other_adapters(original: Original, state_dict: Tensors, others: list[str], model: nn.Module) -> Tensors:
+    """peft compares every key with every adapted module."""
+    if find_trunk(model) is None:
+        return original(state_dict, others, model)
+    prefixes = {f"{prefix}.{name}" for prefix in _get_tuner_state_dict_key_prefixes(model) for name in others}
+    return {
+        key: tensor
+        for key, tensor in state_dict.items()
+        if key.rpartition(".")[2] not in others and not _is_key_under_prefixes(key, prefixes)
+    }
