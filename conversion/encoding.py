@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import ops
-from ..architecture import Fp8Format, scale_shape
-from ..checkpoint.tensors import FP8, SCALE_SUFFIX, TensorSpec
-from ..errors import CheckpointError
+from modeling_deepseek_v3 import ops
+from modeling_deepseek_v3.architecture import Fp8Format, scale_shape
+from modeling_deepseek_v3.checkpoint.tensors import FP8, SCALE_SUFFIX, TensorSpec
+from modeling_deepseek_v3.errors import CheckpointError
+
 from .shards import Entry
 
 # A tensor as successive runs of rows. Each but the last is a whole number of FP8 blocks high.
@@ -51,4 +52,7 @@ def _quantized(spec: TensorSpec, fp8: Fp8Format, bands: Bands) -> Iterator[Tenso
 
 def is_finite(values: Tensor) -> bool:
     """In one pass, with no mask as large as the tensor."""
+    if values.dtype == torch.float8_e4m3fn:  # which has no infinity, and one NaN of either sign: all other bits set
+        return bool(values.view(torch.int8).max() < 0x7F and values.view(torch.uint8).max() < 0xFF)
+    values = values.float() if values.itemsize == 1 else values
     return all(extreme.isfinite() for extreme in values.aminmax())

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from ..errors import CheckpointError, DeepseekV3Error
-from .shards import Entry, ShardWriter
-from .source import CONFIG, INDEX, SIDE_FILES, WEIGHT_FILES, matching
-from .units import DEFAULT_SHARD_SIZE, format_bytes, parse_bytes, progress_bar
+from modeling_deepseek_v3.errors import CheckpointError, DeepseekV3Error
+from modeling_deepseek_v3.units import format_bytes, parse_bytes
 
+from .display import progress_bar
+from .shards import Entry, ShardWriter
+from .source import CONFIG, CONFIG_FILES, INDEX, SIDE_FILES, WEIGHT_FILES, matching
+
+DEFAULT_SHARD_SIZE = "5GB"
 # Inside the output, so that it is on the same disk even where the output is a mount point.
 SCRATCH = ".unfinished"
 
@@ -69,7 +72,7 @@ def write_folder(output: str | Path, contents: Contents, source: Path, overwrite
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(original, copy)
         for name, document in contents.documents.items():
-            (scratch / name).write_text(json.dumps(document, indent=2) + "\n")
+            (scratch / name).write_text(json.dumps(_with_code(document, source, scratch), indent=2) + "\n")
         with progress_bar("Writing", total, done) as bar:
             for writer in writers:
                 writer.write(bar.update)
@@ -105,6 +108,17 @@ def _scratch(output: Path, job: str | None) -> Iterator[Path]:
     shutil.rmtree(root)
 
 
+def _with_code(document: Mapping[str, Any], source: Path, scratch: Path) -> Mapping[str, Any]:
+    """Copy the code that a config's `auto_map` names, or else drop the entry."""
+    fields = dict(document)
+    if auto_map := fields.pop("auto_map", None):
+        from modeling_deepseek_v3.checkpoint.remote_code import carry_over  # imports Transformers
+
+        if kept := carry_over(auto_map, source, scratch):
+            fields["auto_map"] = kept
+    return fields
+
+
 def _check_space(output: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(output).free):
         raise CheckpointError(f"{output} needs {format_bytes(needed)}, but its disk has {format_bytes(free)} free")
@@ -113,7 +127,7 @@ def _check_space(output: Path, needed: int) -> None:
 def _move_in(scratch: Path, output: Path) -> None:
     """The config is the first file to go and the last to arrive. Files that are no part of a checkpoint stay."""
     (output / CONFIG).unlink(missing_ok=True)
-    for stale in matching(output, (*WEIGHT_FILES, *SIDE_FILES)):
+    for stale in matching(output, (*CONFIG_FILES, *WEIGHT_FILES, *SIDE_FILES)):
         stale.unlink()
     for path in sorted(matching(scratch, ["**/*"]), key=lambda path: path.name == CONFIG):
         target = output / path.relative_to(scratch)

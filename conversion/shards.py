@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..checkpoint.reading import DTYPE_NAMES
-from ..checkpoint.tensors import TensorSpec
+from modeling_deepseek_v3.checkpoint.reading import DTYPE_NAMES
+from modeling_deepseek_v3.checkpoint.tensors import TensorSpec
 
 _DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 _HEADER_ALIGNMENT = 64

@@ -1,15 +1,21 @@
 """Find a checkpoint's files, in a folder or on the hub."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError
+from modeling_deepseek_v3.errors import CheckpointError
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
-WEIGHT_FILES = (INDEX, "model*.safetensors")
+SINGLE_FILE = "model.safetensors"
+RANK_FILES = "model*-mp*.safetensors"
+# Beside the files of the inference layout lies what that layout has no place for.
+KEPT_CONFIG = "config.transformers.json"
+KEPT_MTP = "mtp.safetensors"
+CONFIG_FILES = (CONFIG, KEPT_CONFIG)
+WEIGHT_FILES = (INDEX, "model*.safetensors", KEPT_MTP)
 # What a converted checkpoint inherits. The patterns are narrow so that a stray `hf_token` file stays behind.
 SIDE_FILES = (
     "added_tokens.json",
@@ -59,17 +65,27 @@ def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
-def shard_paths(folder: Path) -> list[Path]:
-    """The shards of a checkpoint in a Hugging Face layout. As in Transformers, a single file wins over an index."""
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if not (folder / INDEX).exists():
-        raise CheckpointError(f"{folder} has neither {single.name} nor {INDEX}; pickled weights are never read")
+def read_index(folder: Path) -> dict[str, str]:
+    """The shard of each tensor. Empty if there is no index, or a single file, which Transformers would prefer."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
+        return {}
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise CheckpointError(f"{folder / INDEX} has no weight_map from tensors to files")
-    shards = sorted(map(Path, set(weight_map.values())))
     # Judged by name, since the files of a hub snapshot are themselves links out of their folder.
-    if outside := [shard for shard in shards if shard.anchor or ".." in shard.parts]:
-        raise CheckpointError(f"{folder / INDEX} points outside its folder, to {outside[0]}")
-    return [folder / shard for shard in shards]
+    for shard in map(Path, set(weight_map.values())):
+        if shard.anchor or ".." in shard.parts:
+            raise CheckpointError(f"{folder / INDEX} points outside its folder, to {shard}")
+    return weight_map
+
+
+def shard_paths(folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> list[Path]:
+    """The shards that hold the wanted tensors of a checkpoint in a Hugging Face layout."""
+    shards = {shard for name, shard in read_index(folder).items() if wanted(name)}
+    return [folder / shard for shard in sorted(shards) or [SINGLE_FILE]]
+
+
+def fingerprint(*folders: Path) -> str:
+    """Changes when a file that a conversion reads does."""
+    files = [path for folder in folders for path in matching(folder, ("*.json", "**/*.safetensors"))]
+    return repr([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files])

@@ -1,0 +1,126 @@
+"""Conversion beside a file copy and a plain PyTorch loop: python -m benchmarks.conversion [speed|memory|answers]."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from modeling_deepseek_v3.conversion import convert, verify
+from safetensors.torch import load_file, save_file
+
+from benchmarks import shapes
+from benchmarks.measure import GB, PeakAnonymousMemory, in_new_process, print_table, seconds
+from modeling_deepseek_v3.architecture import DEFAULT_BLOCK
+from modeling_deepseek_v3.checkpoint.tensors import SCALE_SUFFIX, is_projection
+from modeling_deepseek_v3.ops import Weight, reference
+
+COMMAND = Path(sys.executable).with_name("deepseek-v3")
+
+
+def command(*arguments: object) -> None:
+    subprocess.run([COMMAND, *map(str, arguments)], check=True, capture_output=True)
+
+
+def copy(source: Path, out: Path) -> None:
+    shutil.copytree(source, out, dirs_exist_ok=True)
+
+
+def plain_loop(source: Path, out: Path, to: str) -> None:
+    """Load a shard, convert each tensor with PyTorch's own operations, save the shard."""
+    for path in sorted(source.glob("*.safetensors")):
+        tensors = load_file(path)
+        for name in list(filter(is_projection, tensors)):
+            if to == "fp8":
+                tensors[name], tensors[name + SCALE_SUFFIX] = reference.quantize(tensors[name], DEFAULT_BLOCK)
+            else:
+                weight = Weight(tensors[name], tensors.pop(name + SCALE_SUFFIX))
+                tensors[name] = reference.dequantize(weight, torch.bfloat16)
+        save_file(tensors, out / path.name)
+
+
+def writing_seconds(source: Path, write: Callable[[Path, Path], object]) -> float:
+    """With the source in the page cache, and nothing else waiting for the disk."""
+    for path in source.iterdir():
+        shutil.copyfile(path, os.devnull)
+    os.sync()
+    with tempfile.TemporaryDirectory(dir=shapes.CHECKPOINTS) as out:
+        return seconds(partial(write, source, Path(out)), repeats=1, warmups=0)
+
+
+def size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def speed(shape: str, repeats: int) -> None:
+    fp8, bf16 = shapes.checkpoint(shape), shapes.checkpoint(shape, fp8=False)
+    writers = {"copy of the BF16 files": (bf16, copy)}
+    for source, to in ((fp8, "bf16"), (bf16, "fp8")):
+        writers |= {
+            f"to {to}, function": (source, partial(convert, to=to)),
+            f"to {to}, command": (source, lambda source, out, to=to: command("convert", source, out, "--to", to)),
+            f"to {to}, PyTorch loop": (source, partial(plain_loop, to=to)),
+        }
+    rounds = [{name: writing_seconds(*writer) for name, writer in writers.items()} for _ in range(repeats)]
+    best = {name: min(times[name] for times in rounds) for name in writers}
+    rows = []
+    for name, taken in best.items():
+        loop = best.get(f"{name.partition(',')[0]}, PyTorch loop")
+        ratios = f"{taken / best['copy of the BF16 files']:.2f}", f"{loop / taken:.1f}" if loop else ""
+        rows.append(
+            (name, " ".join(f"{times[name]:.2f}" for times in rounds), f"{size(bf16) / taken / GB:.2f}", *ratios)
+        )
+    print_table((shape, "seconds", "best BF16 GB/s", "× the copy's time", "× the loop's speed"), rows)
+
+
+def peak_memory(work: Callable[[], object]) -> tuple[int, float]:
+    with PeakAnonymousMemory() as peak:
+        start = time.perf_counter()
+        work()
+    return peak.bytes, time.perf_counter() - start
+
+
+def memory(shape: str) -> None:
+    """Each step runs in a new process, which has imported PyTorch and Transformers."""
+    fp8, rows = shapes.checkpoint(shape), []
+    with tempfile.TemporaryDirectory(dir=shapes.CHECKPOINTS) as scratch:
+        bf16 = Path(scratch, "bf16")
+        for name, work in {
+            "to bf16": partial(convert, fp8, bf16, to="bf16"),
+            "to fp8": partial(convert, bf16, Path(scratch, "fp8"), to="fp8"),
+            "verify": partial(verify, fp8),
+            "verify --against": partial(verify, bf16, fp8),
+        }.items():
+            peak, taken = in_new_process(peak_memory, work)
+            rows.append((name, f"{peak / GB:.2f}", f"{taken:.1f}"))
+    print_table((shape, "peak anonymous GB", "seconds"), rows)
+
+
+def answers() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(shapes.V3))
+        devices = [f"--memory={gpu}=80GiB" for gpu in range(4)] + ["--memory=cpu=512GiB"]
+        commands = {"--help": ["--help"], "inspect": ["inspect", folder], "with a plan": ["inspect", folder, *devices]}
+        rows = [(name, f"{seconds(partial(command, *arguments)):.2f}") for name, arguments in commands.items()]
+    print_table(("DeepSeek-V3", "seconds"), rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=("speed", "memory", "answers"), default="speed")
+    parser.add_argument("--shape", choices=shapes.SHAPES, default="lite")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    parts = {"speed": partial(speed, arguments.shape, arguments.repeats), "memory": partial(memory, arguments.shape)}
+    parts.get(arguments.part, answers)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""What the commands show on a terminal."""
+
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+
+def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
+    """Bytes and time left. It appears once the work has taken a second."""
+    return tqdm(desc=description, total=total, initial=done, unit="B", unit_scale=True, delay=1, mininterval=0.5)
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """Labels on the left, figures aligned to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in rows)
+
+
+def one_line(text: object) -> str:
+    """Names come from other people's files, and must neither break a line nor steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(str(text).split()))

@@ -1,0 +1,139 @@
+"""A checkpoint in any layout, seen under the published names and read a band of rows at a time."""
+
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from modeling_deepseek_v3 import ops
+from modeling_deepseek_v3.architecture import Architecture, Fp8Format
+from modeling_deepseek_v3.checkpoint.reading import StoredTensor, read_shard
+from modeling_deepseek_v3.checkpoint.tensors import (
+    LM_HEAD,
+    SCALE_SUFFIX,
+    SCORE_HEAD,
+    TensorSpec,
+    expected_tensors,
+    layer_of,
+)
+from modeling_deepseek_v3.checkpoint.validation import Problem, find_problems, with_stored_mtp
+from modeling_deepseek_v3.errors import CheckpointError, UnsupportedError
+
+from .configs import Config, architecture_of, read_config
+from .layouts import Pieces, from_inference, from_transformers, rank_paths
+from .source import CONFIG, CONFIG_FILES, INDEX, KEPT_MTP, RANK_FILES, SIDE_FILES, locate, matching, shard_paths
+
+# A band in both its precisions stays in the processor's cache from reading to writing.
+_BAND_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: Config
+    tensors: dict[str, Pieces]
+    broken: list[Problem]
+    left_out: range  # layers
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return with_stored_mtp(architecture_of(self.config), self.tensors)
+
+    @cached_property
+    def fp8(self) -> Fp8Format:
+        """How to read those tensors that are FP8, whether or not the config admits to any."""
+        return _fp8_of(self.config)
+
+    @cached_property
+    def specs(self) -> list[TensorSpec]:
+        """The tensors that it should hold, without scales, for the head that its config names."""
+        model_class = "".join(self.config.get("architectures") or ())
+        specs = [
+            spec for spec in expected_tensors(self.architecture) if (layer_of(spec.name) or 0) not in self.left_out
+        ]
+        if model_class.endswith(("Model", "Classification")):
+            specs = [spec for spec in specs if spec.name != LM_HEAD]
+        if score := self.tensors.get(SCORE_HEAD):
+            shape = (*score.shape[:1], self.architecture.hidden_size)
+            specs.append(TensorSpec(SCORE_HEAD, shape, "bfloat16", "head", "parameter"))
+        return specs
+
+    def problems(self) -> list[Problem]:
+        """All that the headers reveal."""
+        return [*self.broken, *find_problems(self.specs, self.tensors, self.fp8.block)]
+
+    def read(self, name: str, rows: range) -> ops.Weight:
+        """Some rows as they are stored; or as FP32, if they begin inside an FP8 block."""
+        data, scale = self.tensors[name], self.tensors.get(name + SCALE_SUFFIX)
+        if scale is None:
+            return ops.Weight(data.read(rows.start, rows.stop))
+        height = self.fp8.block[0]
+        first, above = divmod(rows.start, height)
+        scales = scale.read(first, -(-rows.stop // height)).float()
+        weight = ops.Weight(data.read(first * height, rows.stop), scales, self.fp8.block, self.fp8.ue8m0)
+        return ops.Weight(ops.dequantize(weight, torch.float32)[above:]) if above else weight
+
+
+def bands(rows: range, shape: tuple[int, ...], unit: int) -> Iterator[range]:
+    """`rows` of a tensor of this shape, in runs that are a multiple of `unit` high."""
+    step = max(1, _BAND_ELEMENTS // (math.prod(shape[1:]) * unit)) * unit
+    return (rows[top : top + step] for top in range(0, len(rows), step))
+
+
+def open_checkpoint(
+    source: str | Path, config: str | Path | None = None, layers: int | None = None, drop_mtp: bool = False
+) -> Checkpoint:
+    """Reads headers only. A shard that holds nothing but left-out layers is neither downloaded nor opened."""
+    folder = locate(source, (*CONFIG_FILES, INDEX))
+    if not folder.is_dir():
+        raise CheckpointError(f"{source} is a file; name the checkpoint's folder")
+    config_path = Path(config).expanduser() if config else folder / CONFIG
+    if not config and not config_path.exists():
+        raise CheckpointError(f"{source} has no {CONFIG}; if it is a checkpoint, name its config with --config")
+    fields = read_config(config_path)  # refuses another model before its weights are downloaded
+    architecture, block = architecture_of(fields), _fp8_of(fields).block
+    depth = architecture.num_hidden_layers
+    if layers is not None and not 0 < layers <= depth:
+        raise UnsupportedError(f"--layers is {layers}, but must be from 1 to {depth}")
+    left_out = range(layers or depth, sys.maxsize if drop_mtp else depth)
+
+    def wanted(name: str) -> bool:
+        is_tied_head = name == LM_HEAD and architecture.tie_word_embeddings
+        return not (is_tied_head or (layer_of(name) or 0) in left_out)
+
+    shards = shard_paths(folder, wanted)
+    names = [shard.relative_to(folder).as_posix() for shard in shards]
+    locate(source, (*names, RANK_FILES, KEPT_MTP, *SIDE_FILES, "*.py"))  # the code is copied, never run
+    broken: list[Problem] = []
+    if not (folder / INDEX).exists() and (ranks := rank_paths(folder)):
+        tensors = from_inference([_read_headers([rank], broken) for rank in ranks], block)
+        tensors |= from_transformers(_read_headers(matching(folder, [KEPT_MTP]), broken), block)
+        fields = read_config(config_path, any(name.endswith("e_score_correction_bias") for name in tensors))
+    else:
+        tensors = from_transformers(_read_headers(shards, broken), block)
+    return Checkpoint(folder, fields, {name: tensors[name] for name in filter(wanted, tensors)}, broken, left_out)
+
+
+def _read_headers(paths: list[Path], broken: list[Problem]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
+        try:
+            found = read_shard(path)
+        except CheckpointError as error:
+            broken.append(Problem("shard", path.name, str(error).removeprefix(f"the shard {path} ")))
+            continue
+        for name in found.keys() & tensors.keys():
+            broken.append(Problem("shard", path.name, f"repeats {name} from {tensors[name].shard.path.name}"))
+        tensors |= found
+    return tensors
+
+
+def _fp8_of(config: Config) -> Fp8Format:
+    quantization = config.get("quantization_config")
+    if quantization and (method := quantization.get("quant_method")) != "fp8":
+        raise UnsupportedError(f"the checkpoint is quantized with {method}; only block FP8 and plain weights are read")
+    return Fp8Format.from_dict(quantization) or Fp8Format()
