@@ -263,7 +263,7 @@ def _stage(
             real, target = minimum(key, count - 1), shared.keys + key * shape.key_stride
             source = keys + real * stride
             for line in range(0, (shape.value_offset + shape.value) * size, CACHE_LINE):
-                prefetch(source + _PADDING * stride + line)
+                prefetch(source + _PADDING * stride + line, level=2)
             copy(dtype, source, operand, target, shape.plain)
             copy(dtype, rope_keys + real * rope_stride, operand, target + shape.plain * operand.itemsize, shape.rotary)
             values.append(source + shape.value_offset * size)

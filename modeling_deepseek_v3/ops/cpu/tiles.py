@@ -84,58 +84,50 @@ def multiply_tile(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, til
 
 
 def _stream(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, count: int, tile: Value) -> None:
-    height = 4 if count <= 2 else 2 if 2 * count <= REGISTERS // 2 else 1
-    inputs = [tokens.row(token) for token in range(count)]
-    span_bytes = SPAN * matrix.dtype.itemsize
+    height = 2 if 2 < count <= REGISTERS // 4 else 1  # one stream suits memory best; two rows halve the loads of x
+    inputs, size = [tokens.row(token) for token in range(count)], matrix.dtype.itemsize
     for top in loop(0, rows, height):
         lines = [matrix.row(first + minimum(top + row, rows - 1)) for row in range(height)]
         sums = [[Variable(filled(0)) for _ in lines] for _ in inputs]
-        ahead = lines[0][0] + height * matrix.width * matrix.dtype.itemsize + _PREFETCH_BYTES
+        ahead = lines[0][0] + (height - 1) * size * matrix.width + _PREFETCH_BYTES
         for column in loop(0, matrix.width, SPAN):
-            for line in range(0, height * span_bytes, CACHE_LINE):  # in address order, which memory serves best
-                prefetch(ahead + column * (height * matrix.dtype.itemsize) + line)
+            for line in range(0, height * size * SPAN, CACHE_LINE):
+                prefetch(ahead + column * (height * size) + line)
             offset, scale_offset = matrix.span(column)
-            spans = [(data + offset, scales + scale_offset) for data, scales in lines]
-            add_span = _add_codes if matrix.dtype == FP8 and tokens.dtype == torch.bfloat16 else _add_decoded
-            add_span(matrix.dtype, spans, tokens.dtype, [x + column * tokens.dtype.itemsize for x in inputs], sums)
+            activations = [x + column * tokens.dtype.itemsize for x in inputs]
+            for row, (data, scales) in enumerate(lines):
+                parts, gain = _multiply_span(matrix.dtype, data + offset, tokens.dtype, activations)
+                scale = spread(read(scales + scale_offset, F32)) if matrix.dtype == FP8 else filled(1)
+                for part, own in zip(parts, sums, strict=True):
+                    own[row].set(fma(part, scale, own[row]))
         for token, own in enumerate(sums):
-            write(tile + token * TILE_STRIDE + top * 4, totals(own))
+            write(tile + token * TILE_STRIDE + top * 4, totals(own) * gain)
 
 
-_Spans = list[tuple[Value, Value]]
+def _multiply_span(
+    dtype: torch.dtype, data: Value, operand: torch.dtype, activations: list[Value]
+) -> tuple[list[Value], float]:
+    """Each token's sum over a span, before the block's scale, and the factor that those sums lack."""
+    looks_up = dtype == FP8 and operand == torch.bfloat16
+    parts, step = [filled(0) for _ in activations], 64 if looks_up else 2 * LANES
+    for element in range(0, SPAN, step):
+        address = data + element * dtype.itemsize
+        for index, vector in enumerate(fp8_to_pairs(address) if looks_up else _decode(dtype, address, operand)):
+            at = element * operand.itemsize + index * VECTOR_BYTES
+            parts = [
+                multiply_add(operand, vector, read(x + at, VECTOR), part)
+                for x, part in zip(activations, parts, strict=True)
+            ]
+    return parts, FP8_GAIN if dtype == FP8 and not looks_up else 1.0
 
 
-def _add_codes(
-    dtype: torch.dtype, spans: _Spans, operand: torch.dtype, inputs: list[Value], sums: list[list[Variable]]
-) -> None:
-    """Codes are exact in BF16, so they are multiplied as they are and the span's sum is scaled."""
-    decoded = [fp8_to_pairs(data) + fp8_to_pairs(data + 64 * dtype.itemsize) for data, _ in spans]
-    for x, own in zip(inputs, sums, strict=True):
-        for vectors, (_, scale), running in zip(decoded, spans, own, strict=True):
-            partial = filled(0)
-            for index, vector in enumerate(vectors):
-                partial = multiply_add(operand, vector, read(x + index * VECTOR_BYTES, VECTOR), partial)
-            running.set(fma(partial, spread(read(scale, F32)), running))
-
-
-def _add_decoded(
-    dtype: torch.dtype, spans: _Spans, operand: torch.dtype, inputs: list[Value], sums: list[list[Variable]]
-) -> None:
-    for element in loop(0, SPAN, 2 * LANES):
-        for row, (data, scale) in enumerate(spans):
-            for index, vector in enumerate(_decode(dtype, data + element * dtype.itemsize, scale, operand)):
-                for x, own in zip(inputs, sums, strict=True):
-                    activation = read(x + element * operand.itemsize + index * VECTOR_BYTES, VECTOR)
-                    own[row].set(multiply_add(operand, vector, activation, own[row]))
-
-
-def _decode(dtype: torch.dtype, address: Value, scale: Value, operand: torch.dtype) -> list[Value]:
-    """2 × LANES weights, scaled, as vectors of `operand`."""
+def _decode(dtype: torch.dtype, address: Value, operand: torch.dtype, scale: Value | None = None) -> list[Value]:
+    """2 × LANES weights as vectors of `operand`."""
     if dtype == operand == torch.bfloat16:
         return [read(address, VECTOR)]
     vectors = split(load(dtype, address, lanes=2 * LANES))
-    if dtype == FP8:
-        vectors = [vector * (read(scale, F32) * FP8_GAIN) for vector in vectors]
+    if scale is not None:
+        vectors = [vector * scale for vector in vectors]
     return [to_pairs(*vectors)] if operand == torch.bfloat16 else vectors
 
 
@@ -165,12 +157,13 @@ def _decode_row(
     for column in loop(left, right, SPAN):
         offset, scale_offset = matrix.span(column)
         data = line[0] + offset
+        scale = read(line[1] + scale_offset, F32) * FP8_GAIN if matrix.dtype == FP8 else None
         for cache_line in range(0, SPAN * size, CACHE_LINE):
-            prefetch(data + matrix.width * (_PANEL_ROWS * size) + cache_line)
+            prefetch(data + matrix.width * (_PANEL_ROWS * size) + cache_line, level=2)
         vectors = [
             vector
             for element in range(0, SPAN, 2 * LANES)
-            for vector in _decode(matrix.dtype, data + element * size, line[1] + scale_offset, operand)
+            for vector in _decode(matrix.dtype, data + element * size, operand, scale)
         ]
         for index, vector in enumerate(vectors):
             write(target + ((column - left) * operand.itemsize + index * VECTOR_BYTES) * _PANEL_ROWS, vector)

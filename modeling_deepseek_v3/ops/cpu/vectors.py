@@ -213,9 +213,9 @@ def gather(address: Value, stride: int) -> Value:
     return Value(vector)
 
 
-def prefetch(address: Value) -> None:
-    for_reading, into_level_two, as_data = (Value(I32(flag)) for flag in (0, 2, 1))
-    call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), for_reading, into_level_two, as_data)
+def prefetch(address: Value, level: int = 1) -> None:
+    for_reading, locality, as_data = (Value(I32(flag)) for flag in (0, 4 - level, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), for_reading, locality, as_data)
 
 
 def _round_off(bits: Value, dropped: int) -> Value:
