@@ -90,6 +90,40 @@ def test_experts(dtype, stored, rank, seed, tokens, present):
     assert_close(cpu.experts(x, indices, gates, weights), expected, 2 * TOLERANCE[dtype])
 
 
+def spans(seed):
+    """Five groups with rows before and after them; one is empty, and one needs two blocks."""
+    sizes = torch.randint(0, 20, (5,))
+    sizes[seed % 5], sizes[(seed + 1) % 5] = 0, 200
+    bounds = torch.cat([torch.zeros(1, dtype=torch.long), sizes.cumsum(0)]) + seed % 2
+    return bounds, int(bounds[-1]) + seed % 3
+
+
+sides = st.integers(1, 9) | st.integers(120, 300) | st.just(600)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [(BF16, FP8), (BF16, FP32), (FP32, FP8)])
+@given(seeds, sides, sides, st.booleans(), st.sets(st.integers(0, 4), min_size=4))
+def test_grouped_linear(dtype, stored, seed, rows, columns, transposed, present):
+    torch.manual_seed(seed)
+    bounds, count = spans(seed)
+    x, weights = (
+        torch.randn(count, rows if transposed else columns).to(dtype),
+        {g: weight(rows, columns, stored) for g in present},
+    )
+    expected = reference.grouped_linear(x.double(), weights, bounds, transposed)
+    assert_close(cpu.grouped_linear(x, weights, bounds, transposed), expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@given(seeds, sides, sides)
+def test_grouped_outer(dtype, seed, height, width):
+    torch.manual_seed(seed)
+    bounds, count = spans(seed)
+    left, right = torch.randn(count, height).to(dtype), torch.randn(count, width).to(dtype)
+    expected = reference.grouped_outer(left.double(), right.double(), bounds, torch.float64)
+    assert_close(cpu.grouped_outer(left, right, bounds, FP32), expected, TOLERANCE[FP32])
+
+
 def test_long_inputs_go_through_in_batches(monkeypatch):
     monkeypatch.setattr(cpu.projections, "_BATCH_ELEMENTS", 3000)
     torch.manual_seed(0)
@@ -227,7 +261,7 @@ def test_absorbed_attention(dtype, stored, rank, seed, queries, heads, past, kin
     assert_close(cpu.absorbed_attention(*inputs, up, mask, 0.2), expected, 2 * TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("keys", [100, 258, 900])
+@pytest.mark.parametrize("keys", [100, 258, 900, 4610])
 def test_a_query_gets_the_same_bits_alone_and_among_a_few(keys):
     torch.manual_seed(0)
     query, latents, rope_keys = (torch.randn(1, *rest).to(BF16) for rest in [(4, 16, 32), (keys, 150), (keys, 10)])

@@ -1,8 +1,8 @@
 """Kernels for AVX-512, AVX2 and NEON, compiled by Numba on first use and cached."""
 
-from ..reference import grouped_linear, grouped_outer
 from .attention import absorbed_attention, expanded_attention
 from .fp8 import dequantize, quantize
+from .gradients import grouped_linear, grouped_outer
 from .norm import add_rms_norm, rms_norm
 from .projections import experts, linear, swiglu
 from .rope import rope_and_store

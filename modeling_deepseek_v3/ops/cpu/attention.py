@@ -9,10 +9,11 @@ from torch import Tensor
 from .. import reference
 from ..operands import KeyMask, Weight
 from .flash import Shape, attend
+from .groups import interleaved_groups
 from .language import F32, Integer, Value, loop, minimum, read, round_up, write
-from .launch import Kernel, address_of, workspace
-from .matrices import Entry, tabulate, windows
-from .product import Rows, interleaved_groups, multiply
+from .launch import Kernel, address_of, reserve
+from .matrices import Entry, is_plain, tabulate, windows
+from .product import Rows, multiply
 from .target import CACHE_LINE, LANES
 from .tiles import SPAN
 from .vectors import FP8, FP8_GAIN, VECTOR, clear, copy, fma, load, load_scalar, prefetch, spread, strips
@@ -42,13 +43,13 @@ def absorbed_attention(
     layout, tokens, query = table.layout, batch * queries, query.contiguous()
     per_head, size = layout.rows // heads, dtype.itemsize
 
-    absorbed = workspace.reserve("absorbed", tokens * heads * (rank + rotary) * size)
+    absorbed = reserve("absorbed", tokens * heads * (rank + rotary) * size)
     _absorb(
         heads, round_up((rank + table.rank + 2 * LANES) * 4, CACHE_LINE), address_of(table.entries), layout.block[0],
         per_head, query.data_ptr(), absorbed, tokens, heads, rank,
         dtype=dtype, weight=layout.dtype, adapter=table.adapter_dtype, plain=plain, rotary=rotary,
     )  # fmt: skip
-    mixed = Rows(workspace.reserve("mixed", tokens * heads * rank * size), dtype, tokens * heads, rank * size)
+    mixed = Rows(reserve("mixed", tokens * heads * rank * size), dtype, tokens * heads, rank * size)
     shape = Shape(dtype, rank, rotary, value=rank, value_offset=0)
     attend(absorbed, mixed.address, (batch, queries, heads), latents, rope_keys, shape, mask, scale)
 
@@ -67,14 +68,10 @@ def _fits(query: Tensor, keys: Tensor, rope_keys: Tensor, mask: KeyMask) -> bool
         and keys.shape[:2] == rope_keys.shape[:2]
         and keys.shape[0] == batch
         and keys.stride(-1) == rope_keys.stride(-1) == 1
-        and _is_plain(end, torch.int64, query.shape[:2])
-        and (start is None or _is_plain(start, torch.int64, end.shape))
-        and (valid is None or _is_plain(valid, torch.bool, (batch, valid.shape[-1])))
+        and is_plain(end, torch.int64, query.shape[:2])
+        and (start is None or is_plain(start, torch.int64, end.shape))
+        and (valid is None or is_plain(valid, torch.bool, (batch, valid.shape[-1])))
     )
-
-
-def _is_plain(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
-    return tensor.is_cpu and tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()
 
 
 @Kernel
@@ -126,7 +123,7 @@ def _add_rows(
                     for _, scales, gain in lines
                 ]
                 for line in range(0, height * SPAN * dtype.itemsize, CACHE_LINE):
-                    prefetch(lines[0][0] + left * (height * dtype.itemsize) + line + 8192)
+                    prefetch(lines[0][0] + left * (height * dtype.itemsize) + line + 4096, keep=False)
                 for offset, count in strips(minimum(width - left, SPAN)):
                     running = read(sums + (left + offset) * 4, VECTOR)
                     for (data, _, _), gain in zip(lines, gains, strict=True):

@@ -5,9 +5,9 @@ sums of a broadcast number times a vector. Rows that share their keys form a gro
 are expanded, and all heads of each query over the latent.
 """
 
-from collections.abc import Callable
+import bisect
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ from .language import (
     where,
     write,
 )
-from .launch import Kernel, workspace
+from .launch import Kernel, reserve
 from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES, operand_dtype
 from .vectors import (
     LOG2_E,
@@ -47,7 +47,7 @@ from .vectors import (
     load,
     load_bits,
     load_scalar,
-    multiply_add,
+    outer_sums,
     prefetch,
     spread,
     store,
@@ -63,8 +63,9 @@ _PADDING = 16  # keys and value widths are rounded up to this, a multiple of eve
 _STATE_BYTES = 2**19  # a task's queries and sums stay in the second-level cache
 _NO_SCORE = -1e30  # finite, so that a row that has seen nothing yet makes no NaN
 
-# Few rows cannot keep the threads busy, so their keys are cut into segments, at places that no other row moves.
-_SEGMENT_KEYS, _MOST_SEGMENTS, _MOST_SEGMENTED_ROWS = 256, 32, 1024
+# Few rows cannot keep the threads busy, so their keys are cut into segments. The cuts depend on nothing, which gives a
+# query the same bits in any company: so many segments of the first length, then as many of twice that, and so on.
+_SEGMENT_KEYS, _SEGMENTS_PER_LENGTH, _MOST_SEGMENTED_ROWS = 256, 16, 1024
 
 
 class Shape(NamedTuple):
@@ -135,23 +136,29 @@ def attend(
     groups, per_group = (heads, strides[2]) if len(strides) == 4 else (1, 0)
     key_count = keys.shape[1] if mask.valid is None else min(keys.shape[1], mask.valid.shape[1])
     all_rows, rows = batch * queries * heads, queries * heads // groups
-    segment = key_count
-    if groups == 1 and all_rows <= _MOST_SEGMENTED_ROWS:
-        segment = _SEGMENT_KEYS << (ceil_div(key_count, _SEGMENT_KEYS * _MOST_SEGMENTS) - 1).bit_length()
-    segments = ceil_div(key_count, segment)
-    partial = workspace.reserve("segments", all_rows * segments * (shape.value + 2) * 4) if segments > 1 else 0
+    segments = _count_segments(key_count) if groups == 1 and all_rows <= _MOST_SEGMENTED_ROWS else 1
+    partial = reserve("segments", all_rows * segments * (shape.value + 2) * 4) if segments > 1 else 0
 
     most_tiles, scratch_bytes = _scratch(shape)
     strands = batch * groups * segments
     tiles = max(1, min(most_tiles, ceil_div(rows, _TILE_ROWS) * strands // (4 * torch.get_num_threads())))
     _attend(
         strands * ceil_div(rows, tiles * _TILE_ROWS), scratch_bytes, query, out, partial, queries, heads, groups,
-        tiles * _TILE_ROWS, key_count, segment, keys.data_ptr(), *strides[:2], per_group, rope_keys.data_ptr(),
+        tiles * _TILE_ROWS, key_count, segments, keys.data_ptr(), *strides[:2], per_group, rope_keys.data_ptr(),
         *rope_keys.stride()[:2], 0 if mask.start is None else mask.start.data_ptr(), mask.end.data_ptr(),
         *((0, 0) if mask.valid is None else (mask.valid.data_ptr(), mask.valid.shape[1])), scale * LOG2_E, shape=shape,
     )  # fmt: skip
     if segments > 1:
         _merge(all_rows, 0, partial, out, segments, dtype=shape.dtype, width=shape.value)
+
+
+def _segment_start(index: Any) -> Any:
+    doublings, place = index // _SEGMENTS_PER_LENGTH, index % _SEGMENTS_PER_LENGTH
+    return (((place + _SEGMENTS_PER_LENGTH) << doublings) - _SEGMENTS_PER_LENGTH) * _SEGMENT_KEYS
+
+
+def _count_segments(key_count: int) -> int:
+    return bisect.bisect_left(range(32 * _SEGMENTS_PER_LENGTH), key_count, key=_segment_start)
 
 
 @cache
@@ -163,12 +170,12 @@ def _scratch(shape: Shape) -> tuple[int, int]:
 @Kernel
 def _attend(
     task: Value, scratch: Value, query: Value, out: Value, partial: Value, queries: Value, heads: Value, groups: Value,
-    task_rows: Value, key_count: Value, segment_keys: Value,
+    task_rows: Value, key_count: Value, segments: Value,
     keys: Value, keys_per_sequence: Value, keys_per_key: Value, keys_per_group: Value,
     rope_keys: Value, rope_per_sequence: Value, rope_per_key: Value,
     starts: Value, ends: Value, valid: Value, valid_stride: Value, scale: Real, *, shape: Shape,
 ) -> None:  # fmt: skip
-    size, sharing, segments = shape.dtype.itemsize, heads // groups, ceil_div(key_count, segment_keys)
+    size, sharing = shape.dtype.itemsize, heads // groups
     blocks = ceil_div(queries * sharing, task_rows)
     top = (blocks - 1 - task % blocks) * task_rows  # the last queries see the most keys, so they go first
     rows, segment = minimum(queries * sharing - top, task_rows), task // blocks % segments
@@ -179,25 +186,33 @@ def _attend(
         token = sequence * queries + (top + row) // sharing
         return token, token * heads + group * sharing + (top + row) % sharing
 
-    first, last = Variable(key_count), Variable(0)
+    begin, finish = _segment_start(segment), where(segments > 1, _segment_start(segment + 1), key_count)
+    first, stop = Variable(key_count), Variable(0)
     for tile in loop(0, tiles):
         state, lowest, highest = _State(scratch, shape, tile), Variable(key_count), Variable(0)
-        clear(state.reach, shape.state_bytes // 4)
-        for lane in loop(0, minimum(rows - tile * _TILE_ROWS, _TILE_ROWS)):
-            token, row = locate(tile * _TILE_ROWS + lane)
-            start, end = Variable(0), minimum(item(ends, token), key_count)
+        lanes = minimum(rows - tile * _TILE_ROWS, _TILE_ROWS)
+        clear(state.reach, _State.HEADER_LINES * _TILE_ROWS)
+        for lane in loop(0, lanes):
+            token, _ = locate(tile * _TILE_ROWS + lane)
+            start, end = Variable(begin), minimum(minimum(item(ends, token), key_count), finish)
             with when(starts > 0):
-                start.set(maximum(item(starts, token), 0))
-            _begin_row(shape, state, lane, query + row * ((shape.plain + shape.rotary) * size), start, end)
+                start.set(maximum(item(starts, token), begin))
+            write(state.starts + lane * 4, start.cast("sitofp", F32))
+            write(state.ends + lane * 4, end.cast("sitofp", F32))
+            write(state.largest + lane * 4, Value(F32(_NO_SCORE)))
             lowest.set(minimum(lowest, start))
-            highest.set(maximum(highest, end))
+            highest.set(maximum(highest, where(start < end, end, 0)))
         write(state.reach, lowest)
         write(state.reach + 8, highest)
         first.set(minimum(first, lowest))
-        last.set(maximum(last, highest))
+        stop.set(maximum(stop, highest))
+        with when(highest > 0):
+            clear(state.queries, (shape.state_bytes - _State.HEADER_LINES * _LINE) // 4)
+            for lane in loop(0, lanes):
+                _, row = locate(tile * _TILE_ROWS + lane)
+                _load_query(shape, state, lane, query + row * ((shape.plain + shape.rotary) * size))
 
-    stop = minimum(last, (segment + 1) * segment_keys)
-    for left in loop(maximum(first // _TILE_KEYS * _TILE_KEYS, segment * segment_keys), stop, _TILE_KEYS):
+    for left in loop(first // _TILE_KEYS * _TILE_KEYS, stop, _TILE_KEYS):
         count = minimum(stop - left, _TILE_KEYS)
         own_keys = keys + (sequence * keys_per_sequence + group * keys_per_group + left * keys_per_key) * size
         own_rope = rope_keys + (sequence * rope_per_sequence + left * rope_per_key) * size
@@ -220,13 +235,11 @@ def _attend(
             target = partial + (row * segments + segment) * ((shape.value + 2) * 4)
             write(target, read(state.largest + lane * 4, F32))
             write(target + 4, read(state.weight + lane * 4, F32))
-            _end_row(shape, state, lane, torch.float32, target + 8)
+            with when(item(state.reach, 1) > 0):
+                _end_row(shape, state, lane, torch.float32, target + 8)
 
 
-def _begin_row(shape: Shape, state: _State, lane: Value, query: Value, start: Value, end: Value) -> None:
-    write(state.starts + lane * 4, start.cast("sitofp", F32))
-    write(state.ends + lane * 4, end.cast("sitofp", F32))
-    write(state.largest + lane * 4, Value(F32(_NO_SCORE)))
+def _load_query(shape: Shape, state: _State, lane: Value, query: Value) -> None:
     word_dtype = shape.dtype if shape.per_word == 1 else torch.float32  # a pair is moved as it is
     for word in loop(0, shape.key_words):
         write(state.queries + word * _LINE + lane * 4, load_scalar(word_dtype, query + word * word_dtype.itemsize))
@@ -234,10 +247,10 @@ def _begin_row(shape: Shape, state: _State, lane: Value, query: Value, start: Va
 
 def _end_row(shape: Shape, state: _State, lane: Value, dtype: torch.dtype, target: Value) -> None:
     weight = read(state.weight + lane * 4, F32)
-    factor = where(weight.equals(0.0), 0.0, 1 / weight)
+    factor = 1 / weight
     for offset, count in strips(shape.value):
         sums = gather(state.sums + offset * _LINE + lane * 4, _LINE)
-        store(dtype, target + offset * dtype.itemsize, sums * factor, count)
+        store(dtype, target + offset * dtype.itemsize, where(weight.equals(0.0), 0.0, sums * factor), count)
 
 
 def _mark_positions(shared: _Shared, left: Value, count: Value, valid: Value) -> Value:
@@ -263,7 +276,7 @@ def _stage(
             real, target = minimum(key, count - 1), shared.keys + key * shape.key_stride
             source = keys + real * stride
             for line in range(0, (shape.value_offset + shape.value) * size, CACHE_LINE):
-                prefetch(source + _PADDING * stride + line, level=2)
+                prefetch(source + _PADDING * stride + line, keep=True)
             copy(dtype, source, operand, target, shape.plain)
             copy(dtype, rope_keys + real * rope_stride, operand, target + shape.plain * operand.itemsize, shape.rotary)
             values.append(source + shape.value_offset * size)
@@ -289,8 +302,13 @@ def _update(shape: Shape, shared: _Shared, state: _State, vectors: int, keys: Va
     for top in loop(0, keys, height):
         sums = [[Variable(filled(0)) for _ in columns] for _ in range(height)]
         own = shared.keys + top * shape.key_stride
-        _outer_sums(
-            shape, sums, lambda row, step: own + row * shape.key_stride + step * 4, state.queries, shape.key_words
+        outer_sums(
+            shape.operand,
+            sums,
+            lambda row, step: own + row * shape.key_stride + step * 4,
+            state.queries,
+            _LINE,
+            shape.key_words,
         )
         for row, scores in enumerate(sums):
             for column, score in zip(columns, scores, strict=True):
@@ -326,22 +344,17 @@ def _update(shape: Shape, shared: _Shared, state: _State, vectors: int, keys: Va
         ]
         own = shared.values + top * 4
         steps = keys // shape.per_word
-        _outer_sums(shape, sums, lambda row, step: own + row * 4 + step * shape.value_stride, shared.scores, steps)
+        outer_sums(
+            shape.operand,
+            sums,
+            lambda row, step: own + row * 4 + step * shape.value_stride,
+            shared.scores,
+            _LINE,
+            steps,
+        )
         for line, results in zip(lines, sums, strict=True):
             for column, result in zip(columns, results, strict=True):
                 write(line + column, result)
-
-
-def _outer_sums(
-    shape: Shape, sums: list[list[Variable]], number: Callable[[int, Value], Value], lines: Value, steps: Value | int
-) -> None:
-    """sums[row] += Σ over steps of the word at number(row, step) × lines[step]"""
-    for step in loop(0, steps):
-        line = [read(lines + step * _LINE + index * VECTOR_BYTES, VECTOR) for index in range(len(sums[0]))]
-        for row, own in enumerate(sums):
-            word = spread(read(number(row, step), F32))
-            for vector, running in zip(line, own, strict=True):
-                running.set(multiply_add(shape.operand, vector, word, running))
 
 
 @Kernel
@@ -362,5 +375,7 @@ def _merge(
     for offset, count in strips(width):
         mixed = Variable(filled(0))
         for part in loop(first, last, stride):
-            mixed.set(fma(load(torch.float32, part + 8 + offset * 4, count), spread(read(part + 4, F32)), mixed))
+            share = read(part + 4, F32)
+            average = where(share.equals(0.0), 0.0, load(torch.float32, part + 8 + offset * 4, count))  # else unwritten
+            mixed.set(fma(average, spread(share), mixed))
         store(dtype, out + (row * width + offset) * dtype.itemsize, mixed, count)

@@ -17,11 +17,13 @@ import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from .. import recording
 from .language import F32, I64, Real, Value, builder, item, pointer, read
 from .target import CACHE_LINE
 
 # Numba watches only the file that defines a cached function, so the name of each carries the state of all the others.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_loaded: list[object] = []  # the code behind each function pointer
 _emitters: dict[str, Callable[[Value], None]] = {}
 
 # The block of 8-byte words that a launch hands to its threads; the kernel's own arguments follow.
@@ -35,7 +37,8 @@ class Kernel:
         self._emit = emit
         parameters = list(inspect.signature(emit).parameters.values())[2:]
         self._is_real = [p.annotation is Real for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        self._pack = struct.Struct("q" * _ARGUMENTS + "".join("d" if real else "q" for real in self._is_real)).pack_into
+        layout = struct.Struct("q" * _ARGUMENTS + "".join("d" if real else "q" for real in self._is_real))
+        self._pack, self._block_type = layout.pack, ctypes.c_char * layout.size
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, tasks: int, scratch_bytes: int, *arguments: Any, **constants: Any) -> None:
@@ -43,13 +46,12 @@ class Kernel:
         key = tuple(constants.values())
         entry = self._compiled.get(key) or self._compiled.setdefault(key, self._compile(constants))
         threads = torch.get_num_threads() if tasks > 1 else 1
-        scratch = workspace.reserve("scratch", threads * scratch_bytes) if scratch_bytes else 0
-        block = workspace.block
-        self._pack(block, 0, 0, 0, tasks, scratch, scratch_bytes, *arguments)
-        if threads == 1:
-            entry.ctypes(block)
-        else:
-            _run_on_threads(entry.ctypes, block, threads, 0)
+        scratch = reserve("scratch", threads * scratch_bytes) if scratch_bytes else 0
+        block = self._block_type.from_buffer_copy(self._pack(0, 0, tasks, scratch, scratch_bytes, *arguments))
+        start, operands = (entry, (block,)) if threads == 1 else (_run_on_threads, (entry, block, threads, 0))
+        start(*operands)
+        if (recorded := recording.current.get()) is not None:
+            recorded.steps += partial(ctypes.memset, block, 0, 8 * _TASKS), partial(start, *operands)
 
     def _compile(self, constants: dict[str, Any]) -> Any:
         digest = hashlib.sha256(_SOURCES + repr(constants).encode()).hexdigest()[:16]
@@ -60,7 +62,9 @@ class Kernel:
             _emit_named(name, block)
 
         entry.__qualname__ = name
-        return numba.cfunc(numba.void(numba.types.voidptr), cache=True)(entry)
+        compiled = numba.cfunc(numba.void(numba.types.voidptr), cache=True)(entry)
+        _loaded.append(compiled)
+        return compiled.ctypes
 
     def _emit_worker(self, constants: dict[str, Any], block: Value) -> None:
         code = builder.get()
@@ -99,21 +103,33 @@ class _Workspace(threading.local):
     """Memory that each Python thread keeps between calls: faulting in fresh pages costs as much as using them."""
 
     def __init__(self) -> None:
-        self.block = ctypes.create_string_buffer(512)
-        self._buffers: dict[str, tuple[int, int, np.ndarray]] = {}
-
-    def reserve(self, purpose: str, size: int) -> int:
-        """The address of `size` bytes, valid until the next call for the same purpose."""
-        held = self._buffers.get(purpose)
-        if held is None or held[0] < size:
-            memory = np.empty(size + CACHE_LINE, np.uint8)
-            held = self._buffers[purpose] = size, memory.ctypes.data + -memory.ctypes.data % CACHE_LINE, memory
-        return held[1]
+        self.buffers: dict[str, tuple[int, int, np.ndarray]] = {}
 
 
-# The address of the contents of a `bytes`, valid while the caller holds it.
-address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsString", ctypes.pythonapi))
-workspace = _Workspace()
+_workspace = _Workspace()
+
+
+def reserve(purpose: str, size: int) -> int:
+    """The address of `size` bytes, valid until the next call for the same purpose."""
+    recorded = recording.current.get()
+    buffers = _workspace.buffers if recorded is None else recorded.workspace
+    held = buffers.get(purpose)
+    if held is None or held[0] < size:
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+        held = buffers[purpose] = size, memory.ctypes.data + -memory.ctypes.data % CACHE_LINE, memory
+        if recorded is not None:
+            recorded.kept.append(memory)
+    return held[1]
+
+
+def address_of(data: bytes) -> int:
+    """Valid while the caller holds `data`."""
+    if (recorded := recording.current.get()) is not None:
+        recorded.kept.append(data)
+    return _contents(data)
+
+
+_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsString", ctypes.pythonapi))
 _pool = ThreadPoolExecutor()
 
 

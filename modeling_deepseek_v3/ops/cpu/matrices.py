@@ -35,7 +35,7 @@ class Table(NamedTuple):
     rank: int  # the largest
 
 
-def tabulate(weights: Iterable[Weight]) -> Table | None:
+def tabulate(weights: Iterable[Weight], least_width: int = SPAN) -> Table | None:
     """None unless the kernels can read all of the weights, and read them alike."""
     kinds, adapter_dtypes, entries, largest_rank = set(), set(), [], 0
     for data, scale, block, _, _, adapters in weights:
@@ -64,7 +64,9 @@ def tabulate(weights: Iterable[Weight]) -> Table | None:
     if len(kinds) != 1 or len(adapter_dtypes) > 1 or not adapter_dtypes.issubset(FLOATS):
         return None
     layout = _layout(*kinds.pop())
-    return layout and Table(layout, b"".join(entries), adapter_dtypes.pop() if adapter_dtypes else None, largest_rank)
+    if layout is None or layout.columns < least_width:
+        return None
+    return Table(layout, b"".join(entries), adapter_dtypes.pop() if adapter_dtypes else None, largest_rank)
 
 
 def windows(table: Table, first_rows: range, rows: int) -> Table:
@@ -72,6 +74,15 @@ def windows(table: Table, first_rows: range, rows: int) -> Table:
     data, scales, _, *adapter = _ENTRY.unpack(table.entries)
     entries = b"".join(_ENTRY.pack(data, scales, first, *adapter) for first in first_rows)
     return table._replace(layout=table.layout._replace(rows=rows), entries=entries)
+
+
+def addresses(table: Table) -> list[tuple[int, int]]:
+    """Of each matrix, and of its scales."""
+    return [entry[:2] for entry in _ENTRY.iter_unpack(table.entries)]
+
+
+def is_plain(tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
+    return tensor.is_cpu and tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()
 
 
 @cache
@@ -82,7 +93,7 @@ def _layout(
         readable = dtype in FLOATS
     else:
         readable = (dtype, scale_dtype, scales, block[1]) == (FP8, torch.float32, scale_shape(shape, block), SPAN)
-    return Layout(dtype, shape[0], shape[1], block) if readable and shape[1] >= SPAN else None
+    return Layout(dtype, shape[0], shape[1], block) if readable else None
 
 
 class Entry:

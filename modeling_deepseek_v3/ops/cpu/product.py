@@ -1,14 +1,14 @@
 """The grouped matrix product under every projection: groups of tokens, each against a matrix of its own."""
 
 from enum import IntEnum
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
+from .groups import Groups, span_of
 from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum, read, round_up, when, where, write
-from .launch import Kernel, address_of, workspace
+from .launch import Kernel, address_of, reserve
 from .matrices import Entry, Table
 from .target import CACHE_LINE, LANES, operand_dtype
 from .tiles import PANEL_BYTES, SPAN, TILE_BYTES, TILE_ROWS, TILE_STRIDE, TILE_TOKENS, Tokens, multiply_tile
@@ -25,7 +25,7 @@ class Finish(IntEnum):
     STORE = 0
     STORE_FP32 = 1
     SWIGLU = 2  # each group has two matrices, gate and up
-    ADD = 3  # times its gate, into FP32 rows that groups share
+    MIX = 3  # times its gate, summed in FP32 with what other groups give the same row
 
 
 class Rows(NamedTuple):
@@ -37,51 +37,32 @@ class Rows(NamedTuple):
     stride: int  # in bytes
 
 
-class Groups(NamedTuple):
-    """Group g turns input row sources[i] into output row targets[i], for i from bounds[g] up to bounds[g + 1]."""
-
-    count: int
-    pairs: int
-    bounds: int  # the addresses of int64 arrays
-    sources: int
-    targets: int
-    gates: int = 0  # FP32
-    memory: object = None  # keeps the arrays alive
-
-
-@lru_cache(maxsize=64)
-def interleaved_groups(groups: int, tokens: int) -> Groups:
-    """Row i of both input and output belongs to group i % groups."""
-    bounds = np.arange(groups + 1, dtype=np.int64) * tokens
-    rows = np.arange(groups * tokens, dtype=np.int64).reshape(tokens, groups).T.copy()
-    return Groups(groups, len(rows.flat), bounds.ctypes.data, rows.ctypes.data, rows.ctypes.data, 0, (bounds, rows))
-
-
 def multiply(x: Rows, table: Table, groups: Groups, out: int, finish: Finish = Finish.STORE, bias: int = 0) -> None:
     """Write contiguous rows at `out`, in the dtype of `x` unless `finish` says FP32. So is the `bias`."""
     (dtype, rows, width, block), entries, adapter, rank = table
     operand, stride = _packing(x.dtype, dtype, width)
-    packed, sides = workspace.reserve("packed", x.count * stride), 2 if finish is Finish.SWIGLU else 1
+    packed, sides = reserve("packed", x.count * stride), 2 if finish is Finish.SWIGLU else 1
     tasks = ceil_div(x.count, _ROWS_PER_PACKING_TASK)
     _pack(tasks, 0, x.address, x.stride, x.count, width, packed, stride, dtype=x.dtype, operand=operand)
 
     address, shrunk, threads = address_of(entries), 0, torch.get_num_threads()
     if adapter is not None:
-        shrunk = workspace.reserve("shrunk", groups.pairs * sides * rank * 4)
+        shrunk = reserve("shrunk", groups.pairs * sides * rank * 4)
         stripes = min(threads, ceil_div(groups.pairs, groups.count))
         _shrink(
-            groups.count * sides * stripes, 0, address, groups.bounds, groups.sources, x.address, x.stride, width,
+            groups.count * sides * stripes, 0, address, groups.spans, groups.sources, x.address, x.stride, width,
             shrunk, rank, sides, stripes, dtype=x.dtype, adapter=adapter,
         )  # fmt: skip
 
-    # Where groups add into the same rows, one task takes a range of columns through all of them, in order.
-    groups_per_task, strands = (groups.count, 1) if finish is Finish.ADD else (1, groups.count)
+    # Where groups mix, one task takes a range of columns through all of them, in order.
+    groups_per_task, strands = (groups.count, 1) if finish is Finish.MIX else (1, groups.count)
+    sums = reserve("sums", groups.mixed_rows * rows * 4) if finish is Finish.MIX else 0
     wanted = min(threads * _TASKS_PER_THREAD, ceil_div(groups.pairs * rows * width, _LEAST_TASK_WORK))
     chunk = round_up(ceil_div(rows, ceil_div(wanted, strands)), LANES)
     _multiply(
         strands * ceil_div(rows, chunk), PANEL_BYTES + 2 * TILE_BYTES, address, rows, width, block[0], chunk,
-        groups_per_task, groups.bounds, groups.sources, groups.targets, groups.gates, packed, stride, shrunk, rank,
-        out, bias, finish, dtype=x.dtype, weight=dtype, operand=operand, adapter=adapter,
+        groups_per_task, groups.spans, groups.sources, groups.targets, groups.gates, packed, stride, shrunk, rank,
+        out, bias, sums, groups.mixed_rows, finish, dtype=x.dtype, weight=dtype, operand=operand, adapter=adapter,
     )  # fmt: skip
 
 
@@ -109,14 +90,14 @@ def _pack(
 
 @Kernel
 def _shrink(
-    task: Value, _: Value, table: Value, bounds: Value, sources: Value, x: Value, x_stride: Value, width: Value,
+    task: Value, _: Value, table: Value, spans: Value, sources: Value, x: Value, x_stride: Value, width: Value,
     shrunk: Value, largest_rank: Value, sides: Value, stripes: Value, *, dtype: torch.dtype, adapter: torch.dtype,
 ) -> None:  # fmt: skip
     """shrunk[pair, side] = scaling × x aᵀ"""
-    index = task // stripes
-    entry, group = Entry(table, index, adapter, width, width), index // sides
-    for pair in loop(item(bounds, group) + task % stripes, item(bounds, group + 1), stripes):
-        source, target = x + item(sources, pair) * x_stride, shrunk + (pair * sides + index % sides) * largest_rank * 4
+    side, (matrices, start, stop) = task // stripes % sides, span_of(spans, task // stripes // sides)
+    entry = Entry(table, matrices * sides + side, adapter, width, width)
+    for pair in loop(start + task % stripes, stop, stripes):
+        source, target = x + item(sources, pair) * x_stride, shrunk + (pair * sides + side) * largest_rank * 4
         for row in loop(0, entry.rank):
             product = _dot(adapter, entry.a + row * width * adapter.itemsize, dtype, source, width)
             write(target + row * 4, product * entry.scaling)
@@ -125,15 +106,17 @@ def _shrink(
 @Kernel
 def _multiply(
     task: Value, scratch: Value, table: Value, rows: Value, width: Value, block_height: Value, chunk: Value,
-    groups_per_task: Value, bounds: Value, sources: Value, targets: Value, gates: Value, packed: Value, stride: Value,
-    shrunk: Value, largest_rank: Value, out: Value, bias: Value, finish: Value,
+    groups_per_task: Value, spans: Value, sources: Value, targets: Value, gates: Value, packed: Value, stride: Value,
+    shrunk: Value, largest_rank: Value, out: Value, bias: Value, sums: Value, mixed_rows: Value, finish: Value,
     *, dtype: torch.dtype, weight: torch.dtype, operand: torch.dtype, adapter: torch.dtype | None,
 ) -> None:  # fmt: skip
     chunks, tiles = ceil_div(rows, chunk), scratch + PANEL_BYTES
     top, first_group = task % chunks * chunk, task // chunks * groups_per_task
     bottom, sides = minimum(top + chunk, rows), finish.equals(int(Finish.SWIGLU)).cast("zext", task.llvm.type) + 1
+    for row in loop(0, mixed_rows):
+        clear(sums + (row * rows + top) * 4, bottom - top)
     for group in loop(first_group, first_group + groups_per_task):
-        start, stop = item(bounds, group), item(bounds, group + 1)
+        matrices, start, stop = span_of(spans, group)
         batches = where(stop > start, ceil_div(stop - start, TILE_TOKENS), 1)
         batch = ceil_div(stop - start, batches)  # equal batches, so that no small one is left over
         for pair in loop(start, stop, batch):
@@ -142,7 +125,7 @@ def _multiply(
                 height = minimum(bottom - row, TILE_ROWS)
                 for side in loop(0, sides):
                     entry, tile = (
-                        Entry(table, group * sides + side, weight, width, block_height),
+                        Entry(table, matrices * sides + side, weight, width, block_height),
                         tiles + side * TILE_BYTES,
                     )
                     multiply_tile(entry.matrix, entry.first_row + row, height, tokens, tile, scratch)
@@ -154,7 +137,13 @@ def _multiply(
                     for token in loop(0, tokens.count):
                         element = item(targets, pair + token) * rows + row
                         line, gate = tiles + token * TILE_STRIDE, gates + (pair + token) * 4
-                        _finish(kind, line, height, dtype, out, element, gate, bias, row)
+                        _finish(
+                            kind, line, height, dtype, sums if kind == Finish.MIX else out, element, gate, bias, row
+                        )
+    for row in loop(0, mixed_rows):
+        copy(
+            torch.float32, sums + (row * rows + top) * 4, dtype, out + (row * rows + top) * dtype.itemsize, bottom - top
+        )
 
 
 def _expand(entry: Entry, adapter: torch.dtype, first: Value, height: Value, shrunk: Value, line: Value) -> None:
@@ -182,7 +171,7 @@ def _finish(
         target, value = out + (element + offset) * stored.itemsize, Variable(read(line + offset * 4, VECTOR))
         if kind == Finish.SWIGLU:
             value.set(value / (1 + exp2(value * -LOG2_E)) * read(line + TILE_BYTES + offset * 4, VECTOR))
-        elif kind == Finish.ADD:
+        elif kind == Finish.MIX:
             value.set(fma(value, spread(read(gate, F32)), load(stored, target, count)))
         elif kind == Finish.STORE:
             with when(bias > 0):

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .. import reference
 from ..operands import Slots
-from .language import F32, Value, ceil_div, constant, loop, minimum, shuffle
+from ..recording import is_recording
+from .language import F32, Value, Variable, ceil_div, constant, loop, minimum, read, shuffle, when
 from .launch import Kernel
 from .target import LANES
 from .vectors import copy, load, store, strips
@@ -17,7 +18,9 @@ def rope_and_store(
     query: Tensor, latent: Tensor, rope_key: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, slots: Slots
 ) -> Tensor:
     (batch, length, heads, width), rank, rotary = query.shape, latent.shape[-1], rope_key.shape[-1]
-    latents, rope_keys, start = slots.latents, slots.rope_keys, int(slots.start)
+    latents, rope_keys, start = slots
+    # A replay finds its start in memory, where the host cannot check it: the kernel then drops what does not fit.
+    counter, start = (start.data_ptr(), 0) if isinstance(start, Tensor) and is_recording() else (0, int(start))
     if not (
         query.dtype == latent.dtype == rope_key.dtype == latents.dtype == rope_keys.dtype
         and cos.dtype == sin.dtype == torch.float32
@@ -35,7 +38,8 @@ def rope_and_store(
     _rotate_and_store(
         ceil_div(batch * length, _TOKENS_PER_TASK), 0, query.data_ptr(), rotated.data_ptr(), latent.data_ptr(),
         rope_key.data_ptr(), cos.data_ptr(), sin.data_ptr(), cos.shape[0] * length, batch * length, length, heads,
-        latents.data_ptr(), *latents.stride()[:2], rope_keys.data_ptr(), *rope_keys.stride()[:2], start,
+        latents.data_ptr(), *latents.stride()[:2], rope_keys.data_ptr(), *rope_keys.stride()[:2], start, counter,
+        latents.shape[1],
         dtype=query.dtype, width=width, rank=rank, rotary=rotary, interleaved=interleaved,
     )  # fmt: skip
     return rotated
@@ -46,17 +50,22 @@ def _rotate_and_store(
     task: Value, _: Value, query: Value, rotated: Value, latent: Value, rope_key: Value, cos: Value, sin: Value,
     angle_rows: Value, tokens: Value, length: Value, heads: Value,
     latents: Value, latents_per_sequence: Value, latents_per_key: Value,
-    rope_keys: Value, rope_keys_per_sequence: Value, rope_keys_per_key: Value, start: Value,
+    rope_keys: Value, rope_keys_per_sequence: Value, rope_keys_per_key: Value,
+    given_start: Value, counter: Value, capacity: Value,
     *, dtype: torch.dtype, width: int, rank: int, rotary: int, interleaved: bool,
 ) -> None:  # fmt: skip
     size, plain = dtype.itemsize, width - rotary
     rotate = _rotate_neighbours if interleaved else _rotate_halves
+    start = Variable(given_start)
+    with when(counter > 0):
+        start.set(read(counter))
     for token in loop(task * _TOKENS_PER_TASK, minimum((task + 1) * _TOKENS_PER_TASK, tokens)):
         sequence, key, angles = token // length, start + token % length, token % angle_rows * (rotary // 2 * 4)
-        slot = latents + (sequence * latents_per_sequence + key * latents_per_key) * size
-        copy(dtype, latent + token * (rank * size), dtype, slot, rank)
-        slot = rope_keys + (sequence * rope_keys_per_sequence + key * rope_keys_per_key) * size
-        rotate(dtype, rope_key + token * (rotary * size), slot, cos + angles, sin + angles, rotary)
+        with when(key < capacity):
+            slot = latents + (sequence * latents_per_sequence + key * latents_per_key) * size
+            copy(dtype, latent + token * (rank * size), dtype, slot, rank)
+            slot = rope_keys + (sequence * rope_keys_per_sequence + key * rope_keys_per_key) * size
+            rotate(dtype, rope_key + token * (rotary * size), slot, cos + angles, sin + angles, rotary)
         for head in loop(token * heads, (token + 1) * heads):
             source, target = query + head * (width * size), rotated + head * (width * size)
             copy(dtype, source, dtype, target, plain)

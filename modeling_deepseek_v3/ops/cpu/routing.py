@@ -1,78 +1,101 @@
 """Choosing experts."""
 
-import numba
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import reference
 from ..operands import Routing, Weight
-from .matrices import tabulate
+from .language import F32, Value, Variable, ceil_div, loop, maximum, minimum, read, round_up, when, where, write
+from .launch import Kernel
+from .matrices import is_plain, tabulate
 from .projections import project
+from .target import CACHE_LINE
+from .vectors import LOG2_E, copy, exp2, filled, load, store, strips
+
+_TOKENS_PER_TASK = 16
+FP32 = torch.float32
 
 
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
-    table = tabulate((Weight(weight),))
-    if table is None or x.shape[1:] != weight.shape[1:] or not (bias is None or bias.shape == weight.shape[:1]):
+    table, experts = tabulate((Weight(weight),)), weight.shape[0]
+    if table is None or x.shape[1:] != weight.shape[1:] or not (bias is None or is_plain(bias, FP32, (experts,))):
         return reference.route(x, weight, bias, routing)
-    logits = project(x, table, torch.float32)
-    offsets = np.zeros(table.layout.rows, np.float32) if bias is None else bias.float().numpy()
-    indices, gates = _choose(logits.numpy(), offsets, *routing)
-    return logits, torch.from_numpy(indices), torch.from_numpy(gates)
+    logits, tokens = project(x, table, FP32), x.shape[0]
+    indices, gates = x.new_empty(tokens, routing.top_k, dtype=torch.int64), logits.new_empty(tokens, routing.top_k)
+    _choose(
+        ceil_div(tokens, _TOKENS_PER_TASK), round_up(4 * experts * 4, CACHE_LINE), logits.data_ptr(),
+        0 if bias is None else bias.data_ptr(), indices.data_ptr(), gates.data_ptr(), tokens, experts, routing=routing,
+    )  # fmt: skip
+    return logits, indices, gates
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@Kernel
 def _choose(
-    logits: np.ndarray, bias: np.ndarray, top_k: int, groups: int, top_groups: int, group_rank: int, softmax: bool,
-    normalize: bool, scaling: float,
-) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
-    tokens, experts = logits.shape
-    size, one = experts // groups, np.float32(1)
-    indices, gates = np.empty((tokens, top_k), np.int64), np.empty((tokens, top_k), np.float32)
-    scores, biased, strength = (
-        np.empty(experts, np.float32),
-        np.empty(experts, np.float32),
-        np.empty(groups, np.float32),
-    )
-    best = np.empty(experts, np.int64)
-    for token in range(tokens):
-        _rank(logits[token], 0, experts, 1, best)
-        largest, total = logits[token, best[0]], 0.0
-        for expert in range(experts):
-            logit = logits[token, expert]
-            scores[expert] = np.exp(logit - largest) if softmax else one / (one + np.exp(-logit))
-            total += scores[expert]
-        for expert in range(experts):
-            scores[expert] /= total if softmax else 1.0
-            biased[expert] = scores[expert] + bias[expert]
+    task: Value, scratch: Value, logits: Value, bias: Value, indices: Value, gates: Value, tokens: Value, experts: Value,
+    *, routing: Routing,
+) -> None:  # fmt: skip
+    scores, biased, eligible, strengths = (scratch + experts * (4 * part) for part in range(4))
+    for token in loop(task * _TOKENS_PER_TASK, minimum((task + 1) * _TOKENS_PER_TASK, tokens)):
+        _score(logits + token * experts * 4, scores, experts, routing.softmax)
+        for offset, count in strips(experts):
+            value = Variable(load(FP32, scores + offset * 4, count))
+            with when(bias > 0):
+                value.set(value + load(FP32, bias + offset * 4, count))
+            store(FP32, biased + offset * 4, value, count)
+            store(FP32, eligible + offset * 4, filled(-torch.inf), count)
 
-        if top_groups < groups:
-            for group in range(groups):
-                _rank(biased, group * size, (group + 1) * size, group_rank, best)
-                strength[group] = biased[best[0]] + (biased[best[1]] if group_rank > 1 else 0)
-            _rank(strength, 0, groups, groups, best)
-            for place in range(top_groups, groups):
-                for expert in range(best[place] * size, (best[place] + 1) * size):
-                    biased[expert] = -np.inf
+        size = experts // routing.groups
+        for group in loop(0, routing.groups):
+            best, second = _best_two(biased + group * size * 4, size)
+            write(strengths + group * 4, best + second if routing.group_rank == 2 else best)
+        for _ in loop(0, routing.top_groups):
+            first = _take_best(strengths, routing.groups) * size * 4
+            copy(FP32, biased + first, FP32, eligible + first, size)
 
-        _rank(biased, 0, experts, top_k, best)
-        total = 1e-20
-        for place in range(top_k):
-            total += scores[best[place]]
-        for place in range(top_k):
-            indices[token, place] = best[place]
-            gates[token, place] = scores[best[place]] / (total if normalize else 1.0) * scaling
-    return indices, gates
+        total, places = Variable(_number(1e-20)), (token * routing.top_k, (token + 1) * routing.top_k)
+        for place in loop(*places):
+            expert = _take_best(eligible, experts)
+            write(indices + place * 8, expert)
+            write(gates + place * 4, read(scores + expert * 4, F32))
+            total.set(total + read(scores + expert * 4, F32))
+        for place in loop(*places):
+            gate = read(gates + place * 4, F32)
+            write(gates + place * 4, (gate / total if routing.normalize else gate) * routing.scaling)
 
 
-@numba.njit(cache=True, nogil=True)
-def _rank(values: np.ndarray, start: int, stop: int, count: int, best: np.ndarray) -> None:
-    """Put in `best` the indices of the `count` largest values of a range, by insertion. A tie goes to the first."""
-    for index in range(start, stop):
-        place = min(index - start, count)
-        while place > 0 and values[index] > values[best[place - 1]]:
-            if place < count:
-                best[place] = best[place - 1]
-            place -= 1
-        if place < count:
-            best[place] = index
+def _score(logits: Value, scores: Value, experts: Value, softmax: bool) -> None:
+    largest = _best_two(logits, experts)[0] if softmax else 0.0
+    for offset, count in strips(experts):
+        logit = load(FP32, logits + offset * 4, count)
+        score = exp2((logit - largest) * LOG2_E) if softmax else 1 / (1 + exp2(logit * -LOG2_E))
+        store(FP32, scores + offset * 4, score, count)
+    if softmax:
+        total = Variable(_number(0))
+        for expert in loop(0, experts):
+            total.set(total + read(scores + expert * 4, F32))
+        for offset, count in strips(experts):
+            store(FP32, scores + offset * 4, load(FP32, scores + offset * 4, count) / total, count)
+
+
+def _best_two(values: Value, count: Value) -> tuple[Value, Value]:
+    best, second = Variable(_number(-torch.inf)), Variable(_number(-torch.inf))
+    for index in loop(0, count):
+        value = read(values + index * 4, F32)
+        second.set(maximum(second, minimum(value, best)))
+        best.set(maximum(best, value))
+    return best, second
+
+
+def _take_best(values: Value, count: Value | int) -> Value:
+    """The index of the largest value, the first of a tie, which is then struck out."""
+    best, largest = Variable(0), Variable(_number(-torch.inf))
+    for index in loop(0, count):
+        value = read(values + index * 4, F32)
+        best.set(where(value > largest, index, best))
+        largest.set(maximum(largest, value))
+    write(values + best * 4, _number(-torch.inf))
+    return best
+
+
+def _number(value: float) -> Value:
+    return Value(F32(value))

@@ -5,6 +5,7 @@ last span is read as the whole span that ends with the row, and the packed token
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -92,33 +93,43 @@ def _stream(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, count: in
         ahead = lines[0][0] + (height - 1) * size * matrix.width + _PREFETCH_BYTES
         for column in loop(0, matrix.width, SPAN):
             for line in range(0, height * size * SPAN, CACHE_LINE):
-                prefetch(ahead + column * (height * size) + line)
+                prefetch(ahead + column * (height * size) + line, keep=False)
             offset, scale_offset = matrix.span(column)
-            activations = [x + column * tokens.dtype.itemsize for x in inputs]
-            for row, (data, scales) in enumerate(lines):
-                parts, gain = _multiply_span(matrix.dtype, data + offset, tokens.dtype, activations)
-                scale = spread(read(scales + scale_offset, F32)) if matrix.dtype == FP8 else filled(1)
-                for part, own in zip(parts, sums, strict=True):
-                    own[row].set(fma(part, scale, own[row]))
+            spans = [(data + offset, scales + scale_offset) for data, scales in lines]
+            _add_span(matrix.dtype, spans, tokens.dtype, [x + column * tokens.dtype.itemsize for x in inputs], sums)
+        gain = FP8_GAIN if matrix.dtype == FP8 and not _looks_up(matrix.dtype, tokens.dtype) else 1.0
         for token, own in enumerate(sums):
             write(tile + token * TILE_STRIDE + top * 4, totals(own) * gain)
 
 
-def _multiply_span(
-    dtype: torch.dtype, data: Value, operand: torch.dtype, activations: list[Value]
-) -> tuple[list[Value], float]:
-    """Each token's sum over a span, before the block's scale, and the factor that those sums lack."""
-    looks_up = dtype == FP8 and operand == torch.bfloat16
-    parts, step = [filled(0) for _ in activations], 64 if looks_up else 2 * LANES
-    for element in range(0, SPAN, step):
-        address = data + element * dtype.itemsize
-        for index, vector in enumerate(fp8_to_pairs(address) if looks_up else _decode(dtype, address, operand)):
-            at = element * operand.itemsize + index * VECTOR_BYTES
-            parts = [
-                multiply_add(operand, vector, read(x + at, VECTOR), part)
-                for x, part in zip(activations, parts, strict=True)
-            ]
-    return parts, FP8_GAIN if dtype == FP8 and not looks_up else 1.0
+def _add_span(
+    dtype: torch.dtype,
+    spans: list[tuple[Value, Value]],
+    operand: torch.dtype,
+    inputs: list[Value],
+    sums: list[list[Variable]],
+) -> None:
+    """A span is summed apart and then scaled, which also keeps its additions from waiting on earlier spans'."""
+    step = SPAN if operand == torch.bfloat16 else 2 * LANES  # as many weights as registers hold beside the sums
+    decode, width = (
+        (fp8_to_pairs, 64) if _looks_up(dtype, operand) else (partial(_decode, dtype, operand=operand), 2 * LANES)
+    )
+    parts = [[filled(0) for _ in spans] for _ in inputs]
+    for start in range(0, SPAN, step):
+        offsets = [element * dtype.itemsize for element in range(start, start + step, width)]
+        decoded = [[vector for offset in offsets for vector in decode(data + offset)] for data, _ in spans]
+        for token, x in enumerate(inputs):
+            for row, vectors in enumerate(decoded):
+                for index, vector in enumerate(vectors):
+                    activation = read(x + start * operand.itemsize + index * VECTOR_BYTES, VECTOR)
+                    parts[token][row] = multiply_add(operand, vector, activation, parts[token][row])
+                if start + step == SPAN:
+                    scale = spread(read(spans[row][1], F32)) if dtype == FP8 else filled(1)
+                    sums[token][row].set(fma(parts[token][row], scale, sums[token][row]))
+
+
+def _looks_up(dtype: torch.dtype, operand: torch.dtype) -> bool:
+    return dtype == FP8 and operand == torch.bfloat16
 
 
 def _decode(dtype: torch.dtype, address: Value, operand: torch.dtype, scale: Value | None = None) -> list[Value]:
@@ -159,7 +170,7 @@ def _decode_row(
         data = line[0] + offset
         scale = read(line[1] + scale_offset, F32) * FP8_GAIN if matrix.dtype == FP8 else None
         for cache_line in range(0, SPAN * size, CACHE_LINE):
-            prefetch(data + matrix.width * (_PANEL_ROWS * size) + cache_line, level=2)
+            prefetch(data + matrix.width * (_PANEL_ROWS * size) + cache_line, keep=True)
         vectors = [
             vector
             for element in range(0, SPAN, 2 * LANES)

@@ -1,7 +1,7 @@
 """Vector arithmetic, and loading and storing each float format. Only the BF16 pairs are particular to a processor."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from llvmlite import ir
@@ -14,6 +14,7 @@ from .language import (
     I32,
     Integer,
     Value,
+    Variable,
     broadcast,
     builder,
     call,
@@ -27,7 +28,7 @@ from .language import (
     where,
     write,
 )
-from .target import LANES
+from .target import LANES, VECTOR_BYTES
 
 FP8 = torch.float8_e4m3fn
 # `load` gives an e4m3 code as its value divided by this, which the block's scale makes up for.
@@ -205,6 +206,23 @@ def exp2(x: Value) -> Value:
     return series * (shifted.view(I32) << 23).view(F32)
 
 
+def outer_sums(
+    operand: torch.dtype,
+    sums: list[list[Variable]],
+    numbers: Callable[[int, Value], Value],
+    lines: Value,
+    stride: int,
+    steps: Integer,
+) -> None:
+    """sums[row] += Σ over steps of the word at numbers(row, step) × the vectors at lines + step × stride"""
+    for step in loop(0, steps):
+        line = [read(lines + step * stride + index * VECTOR_BYTES, VECTOR) for index in range(len(sums[0]))]
+        for row, own in enumerate(sums):
+            word = spread(read(numbers(row, step), F32))
+            for vector, running in zip(line, own, strict=True):
+                running.set(multiply_add(operand, vector, word, running))
+
+
 def gather(address: Value, stride: int) -> Value:
     """FP32 values that lie `stride` bytes apart."""
     vector = VECTOR(ir.Undefined)
@@ -213,8 +231,9 @@ def gather(address: Value, stride: int) -> Value:
     return Value(vector)
 
 
-def prefetch(address: Value, level: int = 1) -> None:
-    for_reading, locality, as_data = (Value(I32(flag)) for flag in (0, 4 - level, 1))
+def prefetch(address: Value, keep: bool) -> None:
+    """Into the second-level cache to `keep`. Otherwise non-temporally, so that a stream does not flush the caches."""
+    for_reading, locality, as_data = (Value(I32(flag)) for flag in (0, 2 if keep else 0, 1))
     call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), for_reading, locality, as_data)
 
 
