@@ -2,11 +2,13 @@
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from . import integrations
 from .configuration import DeepseekV3Config, KimiK2Config
 from .modeling import DeepseekV3ForCausalLM, DeepseekV3ForSequenceClassification, DeepseekV3Model
 
 
 def register() -> None:
+    integrations.install()
     for config in (DeepseekV3Config, KimiK2Config):
         AutoConfig.register(config.model_type, config, exist_ok=True)
         AutoModel.register(config, DeepseekV3Model, exist_ok=True)

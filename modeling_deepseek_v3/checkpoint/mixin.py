@@ -92,9 +92,9 @@ class CheckpointMixin(SavingMixin):
         model: "CheckpointMixin", state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None
     ) -> tuple[LoadStateDictInfo, Any]:
         if expected_keys is not None:  # an adapter
-            return PreTrainedModel._load_pretrained_model(
-                model, state_dict, checkpoint_files, load_config, expected_keys
-            )
+            from ..integrations.peft import load_adapter_tensors
+
+            return load_adapter_tensors(model, state_dict, checkpoint_files, expected_keys), None
         source = load_config.pretrained_model_name_or_path
         if source is not None and not Path(source).exists() and hasattr(model.config, "auto_map"):
             model.config.auto_map = at_repository(model.config.auto_map, source)

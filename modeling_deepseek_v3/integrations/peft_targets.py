@@ -64,9 +64,12 @@ def _unfuse_experts(config: Any, names: list[str]) -> None:
     config.target_parameters = sorted(set(config.target_parameters) - entries) or None
     config.target_modules = config.target_modules or set()
     matched = {name for name in names if check_target_module_exists(config, name)}
-    if not all(f"{path}.0.{part}" in matched for path, fused in wanted.values() for part in FUSED[fused]):
+    is_wanted = re.compile("|".join(regexes.values())).fullmatch
+    if not matched.issuperset(filter(is_wanted, names)):
         # A list cannot say "of every expert" without naming each, and peft tries each entry on each module.
-        config.target_modules = "|".join([*regexes.values(), *map(re.escape, sorted(matched))])
+        config.target_modules = "|".join(
+            [*regexes.values(), *(re.escape(name) for name in sorted(matched) if not is_wanted(name))]
+        )
         config.layers_to_transform = config.layers_pattern = None
 
 

@@ -29,15 +29,16 @@ class ExpertLoad:
         self._hooks = watch_routers(trunk, self._count)
         self._hooks.callback(trunk.register_forward_pre_hook(self._begin_pass, with_kwargs=True).remove)
 
-    def take(self, group: Any = None) -> Load:
-        """The counts since the last call, summed over the ranks of `group`, all by default. Each of them must call."""
+    def take(self) -> Load:
+        """The counts since the last call, summed over all ranks. Each of them must call."""
         counts, self._counts = self._counts, {}
         devices = {layer: next(router.parameters()).device for layer, router in routers(self._trunk).items()}
         if not devices:
             return {}
         idle = torch.zeros(self._trunk.config.n_routed_experts, dtype=torch.int64, device=devices[min(devices)])
         table = torch.stack([counts.get(layer, idle).to(idle.device) for layer in devices])
-        return dict(zip(devices, sum_over_ranks(table, group), strict=True))
+        is_alone = getattr(self._trunk, "is_pipeline_stage", False)  # the other ranks hold other layers
+        return dict(zip(devices, table if is_alone else sum_over_ranks(table), strict=True))
 
     def close(self) -> None:
         self._hooks.close()
@@ -68,9 +69,9 @@ class ExpertLoad:
             )
 
 
-def sum_over_ranks(tensor: Tensor, group: Any = None) -> Tensor:
+def sum_over_ranks(tensor: Tensor) -> Tensor:
     if dist.is_available() and dist.is_initialized():
-        dist.all_reduce(tensor, group=group)
+        dist.all_reduce(tensor)
     return tensor
 
 

@@ -4,12 +4,13 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UnsupportedError
-from ..layers.fusion import project
+from ..layers.fusion import project, weight_of
 from ..layers.mask import positions_and_mask
 from .routing import PADDING, ahead, lasting, routed_sequences, sequence_ids, watch_routers
 
@@ -50,6 +51,8 @@ def cross_entropy(rows: Tensor, targets: Tensor, vocab_size: int, head: nn.Modul
     counted = targets != IGNORED
     if head is not None:
         rows, targets = rows[counted], targets[counted]
+        if dist.is_available() and dist.is_initialized() and weight_of(head) is None:
+            rows, head = head(rows), None  # it may be sharded, and then each rank must call it equally often
 
     def total(some_rows: Tensor, some_targets: Tensor) -> Tensor:
         logits = some_rows if head is None else project(head, some_rows)

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from ..errors import UnsupportedError
 from ..layers.mask import positions_and_mask
 from ..layers.moe import MixtureOfExperts
-from ..pretrained import DeepseekV3PreTrainedModel
+from ..layers.rotary import RotaryEmbedding
 
 PADDING = -1
 
 
 def find_trunk(model: nn.Module) -> Any:
     """The module that holds our layers, under any head and any wrapper. None in any other model."""
-    return next((module for module in model.modules() if _is_trunk(module)), None)
+    holders = (module for module in model.modules() if isinstance(module._modules.get("rotary_emb"), RotaryEmbedding))
+    return next(holders, None)
 
 
 def trunk_of(model: nn.Module) -> Any:
@@ -27,10 +28,6 @@ def trunk_of(model: nn.Module) -> Any:
             f"This {type(model).__name__} is not ours: import modeling_deepseek_v3 before loading it"
         )
     return trunk
-
-
-def _is_trunk(module: nn.Module) -> bool:
-    return isinstance(module, DeepseekV3PreTrainedModel) and "layers" in module._modules
 
 
 def routers(trunk: Any) -> dict[int, Any]:
