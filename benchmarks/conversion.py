@@ -29,6 +29,10 @@ def command(*arguments: object) -> None:
     subprocess.run([COMMAND, *map(str, arguments)], check=True, capture_output=True)
 
 
+def convert_by_command(source: Path, out: Path, to: str) -> None:
+    command("convert", source, out, "--to", to)
+
+
 def copy(source: Path, out: Path) -> None:
     shutil.copytree(source, out, dirs_exist_ok=True)
 
@@ -55,29 +59,23 @@ def writing_seconds(source: Path, write: Callable[[Path, Path], object]) -> floa
         return seconds(partial(write, source, Path(out)), repeats=1, warmups=0)
 
 
-def size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
-
-
 def speed(shape: str, repeats: int) -> None:
     fp8, bf16 = shapes.checkpoint(shape), shapes.checkpoint(shape, fp8=False)
-    writers = {"copy of the BF16 files": (bf16, copy)}
     for source, to in ((fp8, "bf16"), (bf16, "fp8")):
-        writers |= {
-            f"to {to}, function": (source, partial(convert, to=to)),
-            f"to {to}, command": (source, lambda source, out, to=to: command("convert", source, out, "--to", to)),
-            f"to {to}, PyTorch loop": (source, partial(plain_loop, to=to)),
+        writers = {
+            "copy of the BF16 files": (bf16, copy),
+            "convert, the function": (source, partial(convert, to=to)),
+            "convert, the command": (source, partial(convert_by_command, to=to)),
         }
-    rounds = [{name: writing_seconds(*writer) for name, writer in writers.items()} for _ in range(repeats)]
-    best = {name: min(times[name] for times in rounds) for name in writers}
-    rows = []
-    for name, taken in best.items():
-        loop = best.get(f"{name.partition(',')[0]}, PyTorch loop")
-        ratios = f"{taken / best['copy of the BF16 files']:.2f}", f"{loop / taken:.1f}" if loop else ""
-        rows.append(
-            (name, " ".join(f"{times[name]:.2f}" for times in rounds), f"{size(bf16) / taken / GB:.2f}", *ratios)
-        )
-    print_table((shape, "seconds", "best BF16 GB/s", "× the copy's time", "× the loop's speed"), rows)
+        rounds = [{name: writing_seconds(*writer) for name, writer in writers.items()} for _ in range(repeats)]
+        times = {name: [taken[name] for taken in rounds] for name in writers}
+        times["PyTorch loop"] = [writing_seconds(source, partial(plain_loop, to=to))]
+        copying, *_, looping = map(min, times.values())
+        rows = [
+            (name, " ".join(f"{t:.2f}" for t in each), f"{min(each) / copying:.2f}", f"{looping / min(each):.1f}")
+            for name, each in times.items()
+        ]
+        print_table((f"{shape} to {to}", "seconds", "best, × the copy's time", "best, × the loop's speed"), rows)
 
 
 def peak_memory(work: Callable[[], object]) -> tuple[int, float]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from modeling_deepseek_v3.errors import CheckpointError, DeepseekV3Error
 from modeling_deepseek_v3.units import format_bytes, parse_bytes
 
 from .display import progress_bar
-from .shards import Entry, ShardWriter
+from .shards import Entry, ShardWriter, write_shards
 from .source import CONFIG, CONFIG_FILES, INDEX, SIDE_FILES, WEIGHT_FILES, matching
 
 DEFAULT_SHARD_SIZE = "5GB"
@@ -29,22 +30,22 @@ class Contents(NamedTuple):
 
 
 def published(
-    config: Mapping[str, Any], entries: Iterable[Entry], shard_size: int | str = DEFAULT_SHARD_SIZE
+    config: Mapping[str, Any], entries: Sequence[Entry], shard_size: int | str = DEFAULT_SHARD_SIZE
 ) -> Contents:
     """The layout of the hub. Only a tensor that is itself larger makes a shard exceed `shard_size`."""
-    limit = parse_bytes(shard_size)
+    limit, total = max(1, parse_bytes(shard_size)), sum(entry.nbytes for entry in entries)
+    even = total / math.ceil(total / limit)  # shards of one size keep all the writing threads busy to the end
     groups: list[list[Entry]] = []
-    room = 0
+    size = limit
     for entry in entries:
-        if entry.nbytes > room:
+        if size >= even or size + entry.nbytes > limit:
             groups.append([])
-            room = limit
+            size = 0
         groups[-1].append(entry)
-        room -= entry.nbytes
+        size += entry.nbytes
     shards = {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
     weight_map = {spec.name: file for file, group in shards.items() for entry in group for spec in entry.specs}
-    metadata = {"total_size": sum(entry.nbytes for group in groups for entry in group)}
-    return Contents(shards, {INDEX: {"metadata": metadata, "weight_map": weight_map}, CONFIG: config})
+    return Contents(shards, {INDEX: {"metadata": {"total_size": total}, "weight_map": weight_map}, CONFIG: config})
 
 
 def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
@@ -74,8 +75,7 @@ def write_folder(output: str | Path, contents: Contents, source: Path, overwrite
         for name, document in contents.documents.items():
             (scratch / name).write_text(json.dumps(_with_code(document, source, scratch), indent=2) + "\n")
         with progress_bar("Writing", total, done) as bar:
-            for writer in writers:
-                writer.write(bar.update)
+            write_shards(writers, bar.update)
         _move_in(scratch, output)
     return output
 

@@ -5,9 +5,9 @@ and the file only ever grows: its size says how far an interrupted run got.
 """
 
 import json
-from collections import deque
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from modeling_deepseek_v3.checkpoint.tensors import TensorSpec
 
 _DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 _HEADER_ALIGNMENT = 64
-_WRITES_IN_FLIGHT = 2
+_MOST_FILES_AT_ONCE = 8
 
 
 class Entry(NamedTuple):
@@ -47,37 +47,38 @@ class ShardWriter:
         self._header = b"" if finished else header
         self._entries = entries[max(len(finished) - 1, 0) :]
 
-    def write(self, advance: Callable[[int], object]) -> None:
-        """Finish the file. A second thread writes each chunk while the next is computed."""
-        with self.path.open("ab") as file, ThreadPoolExecutor(1) as writer:
+    def write(self) -> Iterator[int]:
+        """Finish the file, yielding the size of each step."""
+        with self.path.open("ab") as file:
             file.truncate(self.done)
-            failed = False
+            file.seek(self.done)
+            yield file.write(self._header)
+            for entry in self._entries:
+                end = file.tell() + entry.nbytes
+                for chunk in entry.chunks():
+                    yield file.write(chunk.contiguous().view(torch.uint8).numpy().data)
+                assert file.tell() == end, f"the values of {entry.specs[0].name} do not match its shape and dtype"
 
-            def append(data: memoryview) -> int:
-                nonlocal failed
-                if failed:  # bytes after a gap would pass for finished work
-                    return 0
-                failed = True
-                written = file.write(data)
-                failed = False
-                return written
 
-            writes: deque[Future[int]] = deque()
-            for data in self._bytes():
-                writes.append(writer.submit(append, data))
-                if len(writes) > _WRITES_IN_FLIGHT:
-                    advance(writes.popleft().result())
-            for write in writes:
-                advance(write.result())
+def write_shards(writers: Sequence[ShardWriter], advance: Callable[[int], object]) -> None:
+    """Several at a time, sharing out PyTorch's threads: writing costs most, and only one thread can write to a file."""
+    threads, stop = torch.get_num_threads(), threading.Event()
+    workers = min(len(writers), threads, _MOST_FILES_AT_ONCE)
 
-    def _bytes(self) -> Iterator[memoryview]:
-        yield memoryview(self._header)
-        for entry in self._entries:
-            nbytes = 0
-            for chunk in entry.chunks():
-                nbytes += chunk.nbytes
-                yield chunk.contiguous().view(torch.uint8).numpy().data
-            assert nbytes == entry.nbytes, f"{entry.specs[0].name} has {nbytes} bytes, not {entry.nbytes}"
+    def finish(writer: ShardWriter) -> None:
+        for count in writer.write():
+            if stop.is_set():
+                break
+            advance(count)
+
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
+    try:
+        for finished in as_completed([pool.submit(finish, writer) for writer in writers]):
+            finished.result()
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # the workers' setting is also what later threads would start with
 
 
 def _header(specs: Iterable[TensorSpec]) -> bytes:

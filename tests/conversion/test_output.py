@@ -58,12 +58,10 @@ def test_a_shard_cut_anywhere_is_finished(tmp_path_factory, lengths, cut):
         Entry((TensorSpec(name, tuple(t.shape), "float32", "norm", "parameter"),), lambda t=t: t.split(7))
         for name, t in tensors.items()
     ]
-    ShardWriter(path, entries).write(lambda count: None)
-    size = path.stat().st_size
+    size = sum(ShardWriter(path, entries).write())
     os.truncate(path, int(cut * size))
-    writer, written = ShardWriter(path, entries), []
-    writer.write(written.append)
-    assert writer.done + sum(written) == writer.size == size
+    writer = ShardWriter(path, entries)
+    assert writer.done + sum(writer.write()) == writer.size == size == path.stat().st_size
     assert_same_bits(load_file(path), tensors)
 
 
@@ -81,7 +79,7 @@ def test_a_killed_run_is_continued(fp8_folder, tmp_path, finished, monkeypatch):
     read = []
     on_read(monkeypatch, read.append)
     assert files_of(convert(fp8_folder, tmp_path, **OPTIONS)) == finished
-    assert LATE in read and not any(".layers.1." in name for name in read)
+    assert LATE in read and LATE.replace(".5.", ".2.") not in read
 
 
 def test_a_disk_that_fills_up_loses_nothing(fp8_folder, tmp_path, finished):
@@ -106,7 +104,7 @@ def test_free_space_is_checked_first_for_what_is_left_to_write(fp8_folder, tmp_p
         with pytest.raises(CheckpointError, match=r"needs \d.\d+MB, but its disk has 1.00kB free"):
             convert(fp8_folder, tmp_path / name, **OPTIONS)
     assert not (tmp_path / "new").exists()
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=size // 2))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=size - 500_000))
     assert files_of(convert(fp8_folder, tmp_path / "begun", **OPTIONS)) == finished
 
 
