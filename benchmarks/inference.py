@@ -1,6 +1,6 @@
 """Inference on CPU through `generate`, beside stock Transformers on the same weights as BF16.
 
-    python -m benchmarks.inference [--shapes lite wide] [--only decode prefill ...]
+python -m benchmarks.inference [--shapes lite wide] [--only decode prefill ...]
 """
 
 import argparse
@@ -90,7 +90,9 @@ def long_step_seconds(model: Any, context: int, tokens: int) -> float:
 
 def prefill_seconds(model: Any, length: int, repeats: int, warmups: int = 0) -> float:
     prompt = random_prompt(model, length)
-    return seconds(lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=1), repeats, warmups)
+    return seconds(
+        lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=1), repeats, warmups
+    )
 
 
 def decode(models: Contestants) -> Iterator[Row]:

@@ -11,11 +11,11 @@ from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum
 from .launch import Kernel, address_of, reserve
 from .matrices import Entry, Table
 from .target import CACHE_LINE, LANES, operand_dtype
-from .tiles import PANEL_BYTES, SPAN, TILE_BYTES, TILE_ROWS, TILE_STRIDE, TILE_TOKENS, Tokens, multiply_tile
+from .tiles import PANEL_BYTES, SPAN, TILE_BYTES, TILE_TOKENS, Tokens, multiply_tile, tile_shape
 from .vectors import LOG2_E, VECTOR, clear, copy, exp2, filled, fma, load, spread, store, strips, total
 
 _ROWS_PER_PACKING_TASK = 32
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 2
 _LEAST_TASK_WORK = 2**17  # multiplications that are worth waking a thread for
 
 
@@ -121,8 +121,9 @@ def _multiply(
         batch = ceil_div(stop - start, batches)  # equal batches, so that no small one is left over
         for pair in loop(start, stop, batch):
             tokens = Tokens(operand, packed, stride, sources + pair * 8, minimum(stop - pair, batch))
-            for row in loop(top, bottom, TILE_ROWS):
-                height = minimum(bottom - row, TILE_ROWS)
+            tile_rows, tile_stride = tile_shape(tokens.count)
+            for row in loop(top, bottom, tile_rows):
+                height = minimum(bottom - row, tile_rows)
                 for side in loop(0, sides):
                     entry, tile = (
                         Entry(table, matrices * sides + side, weight, width, block_height),
@@ -132,11 +133,11 @@ def _multiply(
                     if adapter is not None:
                         for token in loop(0, where(entry.rank > 0, tokens.count, 0)):
                             own = shrunk + ((pair + token) * sides + side) * largest_rank * 4
-                            _expand(entry, adapter, entry.first_row + row, height, own, tile + token * TILE_STRIDE)
+                            _expand(entry, adapter, entry.first_row + row, height, own, tile + token * tile_stride)
                 for kind in cases(finish, Finish):
                     for token in loop(0, tokens.count):
                         element = item(targets, pair + token) * rows + row
-                        line, gate = tiles + token * TILE_STRIDE, gates + (pair + token) * 4
+                        line, gate = tiles + token * tile_stride, gates + (pair + token) * 4
                         _finish(
                             kind, line, height, dtype, sums if kind == Finish.MIX else out, element, gate, bias, row
                         )

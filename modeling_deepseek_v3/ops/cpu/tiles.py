@@ -6,10 +6,26 @@ last span is read as the whole span that ends with the row, and the packed token
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
-from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum, read, round_up, when, write
+from .language import (
+    F32,
+    I64,
+    Value,
+    Variable,
+    cases,
+    ceil_div,
+    item,
+    loop,
+    minimum,
+    read,
+    round_up,
+    when,
+    where,
+    write,
+)
 from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES
 from .vectors import (
     FP8,
@@ -28,18 +44,30 @@ from .vectors import (
 )
 
 SPAN = 128
-TILE_ROWS = 128
 TILE_TOKENS = 192
-TILE_STRIDE = 4 * TILE_ROWS + CACHE_LINE  # in bytes; a power of two would crowd a few cache sets
-TILE_BYTES = TILE_TOKENS * TILE_STRIDE
 
 # Up to this many tokens, weights are decoded in registers as they stream in. Each token then gets the same bits.
 FEW_TOKENS = 8
-_PREFETCH_BYTES = 4096
+_STREAMED_ROWS = 2048
+_PREFETCH_BYTES = 8192  # in flight over all the streams
 
 # For more tokens, a panel of weights is decoded once into the first-level cache.
 _PANEL_ROWS, _PANEL_TOKENS = REGISTERS // 4, 3
 PANEL_BYTES = _PANEL_ROWS * 4096
+_PANELLED_ROWS = 128
+
+
+def _stride(rows: Any) -> Any:
+    return 4 * rows + CACHE_LINE  # a power of two would crowd a few cache sets
+
+
+TILE_BYTES = max(FEW_TOKENS * _stride(_STREAMED_ROWS), TILE_TOKENS * _stride(_PANELLED_ROWS))
+
+
+def tile_shape(tokens: Value) -> tuple[Value, Value]:
+    """The most rows that a tile of so many tokens holds, and the bytes from one token's results to the next's."""
+    rows = where(tokens > FEW_TOKENS, Value(I64(_PANELLED_ROWS)), _STREAMED_ROWS)
+    return rows, _stride(rows)
 
 
 @dataclass(frozen=True)
@@ -85,21 +113,28 @@ def multiply_tile(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, til
 
 
 def _stream(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, count: int, tile: Value) -> None:
-    height = 2 if 2 < count <= REGISTERS // 4 else 1  # one stream suits memory best; two rows halve the loads of x
-    inputs, size = [tokens.row(token) for token in range(count)], matrix.dtype.itemsize
-    for top in loop(0, rows, height):
-        lines = [matrix.row(first + minimum(top + row, rows - 1)) for row in range(height)]
+    # A core draws more from memory on several streams than on one, so the rows that go together lie far apart.
+    streams = 4 if count == 1 else 2
+    together = 2 if 1 < count <= REGISTERS // 4 else 1  # rows that share each load of x
+    inputs, size, apart = [tokens.row(token) for token in range(count)], matrix.dtype.itemsize, ceil_div(rows, streams)
+    for top in loop(0, apart):
+        chosen = [minimum(top + stream * apart, rows - 1) for stream in range(streams)]
+        lines = [matrix.row(first + row) for row in chosen]
         sums = [[Variable(filled(0)) for _ in lines] for _ in inputs]
-        ahead = lines[0][0] + (height - 1) * size * matrix.width + _PREFETCH_BYTES
         for column in loop(0, matrix.width, SPAN):
-            for line in range(0, height * size * SPAN, CACHE_LINE):
-                prefetch(ahead + column * (height * size) + line, keep=False)
             offset, scale_offset = matrix.span(column)
             spans = [(data + offset, scales + scale_offset) for data, scales in lines]
-            _add_span(matrix.dtype, spans, tokens.dtype, [x + column * tokens.dtype.itemsize for x in inputs], sums)
+            activations = [x + column * tokens.dtype.itemsize for x in inputs]
+            for some in (slice(stream, stream + together) for stream in range(0, streams, together)):
+                for data, _ in spans[some]:
+                    for line in range(0, size * SPAN, CACHE_LINE):
+                        prefetch(data + _PREFETCH_BYTES // streams + line, keep=False)
+                _add_span(matrix.dtype, spans[some], tokens.dtype, activations, [own[some] for own in sums])
         gain = FP8_GAIN if matrix.dtype == FP8 and not _looks_up(matrix.dtype, tokens.dtype) else 1.0
         for token, own in enumerate(sums):
-            write(tile + token * TILE_STRIDE + top * 4, totals(own) * gain)
+            results = totals(own) * gain
+            for stream, row in enumerate(chosen):
+                write(tile + token * _stride(_STREAMED_ROWS) + row * 4, results.lane(stream))
 
 
 def _add_span(
@@ -156,7 +191,7 @@ def _by_panels(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, tile: 
             for token in loop(0, tokens.count, _PANEL_TOKENS):
                 for count in cases(minimum(tokens.count - token, _PANEL_TOKENS), range(1, _PANEL_TOKENS + 1)):
                     inputs = [tokens.row(token + index) + left * size for index in range(count)]
-                    corner = tile + token * TILE_STRIDE + top * 4
+                    corner = tile + token * _stride(_PANELLED_ROWS) + top * 4
                     _multiply_panel(panel, inputs, (right - left) * size, tokens.dtype, corner, adds=left > 0)
 
 
@@ -191,7 +226,7 @@ def _multiply_panel(
             for activation, own in zip(activations, sums, strict=True):
                 own[row].set(multiply_add(operand, weights, activation, own[row]))
     for token, own in enumerate(sums):
-        address, result = corner + token * TILE_STRIDE, Variable(totals(own))
+        address, result = corner + token * _stride(_PANELLED_ROWS), Variable(totals(own))
         with when(adds):
             result.set(result + read(address, result.llvm.type))
         write(address, result)

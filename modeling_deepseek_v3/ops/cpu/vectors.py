@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from llvmlite import ir
 
@@ -12,6 +13,7 @@ from .language import (
     I8,
     I16,
     I32,
+    I64,
     Integer,
     Value,
     Variable,
@@ -37,6 +39,11 @@ LOG2_E = math.log2(math.e)
 VECTOR = ir.VectorType(F32, LANES)
 
 _BITS = {1: I8, 2: I16, 4: I32}
+
+
+# The low and the high byte of each positive code's value as BF16.
+_E4M3_VALUES = [(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(128)]
+_BF16_BYTES = np.array(_E4M3_VALUES, "<f4").view(np.int8).reshape(128, 4).T[2:].tolist()
 
 
 class _BFloat(ir.Type):
@@ -154,8 +161,9 @@ def to_pairs(first: Value, second: Value, interleave: bool = False) -> Value:
 
 def fp8_to_pairs(address: Value) -> list[Value]:
     """64 e4m3 codes as two vectors of BF16, exactly, by looking up each result's two bytes."""
-    magnitudes = torch.arange(128, dtype=torch.uint8, device="cpu").view(FP8).bfloat16().view(torch.int8).view(128, 2)
-    codes = load_bits(FP8, address, lanes=64)
+    # Bytes are interleaved cheaply only within 16-byte lanes, so the codes are first put where that restores their order.
+    words = load_bits(FP8, address, lanes=64).view(I64, 8)
+    codes = shuffle(words, words, [0, 4, 1, 5, 2, 6, 3, 7]).view(I8, 64)
     low, high = (
         call(
             "llvm.x86.avx512.vpermi2var.qi.512",
@@ -164,11 +172,14 @@ def fp8_to_pairs(address: Value) -> list[Value]:
             codes,
             constant(I8, table[64:]),
         )
-        for table in magnitudes.T.tolist()
+        for table in _BF16_BYTES
     )
     high = high | (codes & -0x80)
-    zipped = [index + side * 64 for index in range(64) for side in (0, 1)]
-    return [shuffle(low, high, half).view(F32, LANES) for half in (zipped[:64], zipped[64:])]
+    halves = [
+        [lane + half + index + side for lane in range(0, 64, 16) for index in range(8) for side in (0, 64)]
+        for half in (0, 8)
+    ]
+    return [shuffle(low, high, half).view(F32, LANES) for half in halves]
 
 
 def split(wide: Value) -> list[Value]:
