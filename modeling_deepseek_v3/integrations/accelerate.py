@@ -51,7 +51,8 @@ def connect(model: Any) -> None:
     devices = list(_devices(model.base_model.layers))
     home = next((device for device in devices if device.type != "cpu"), devices[0])
     model.base_model.rotary_emb.to(home)
-    add_hook_to_module(model.base_model, _Entrance(home, list(_borders(model, home))))
+    if (borders := list(_borders(model, home))) or home.type != "cpu":
+        add_hook_to_module(model.base_model, _Entrance(home, borders))
     model.hf_device_map = _summary(model)
 
 

@@ -1,6 +1,6 @@
 """The routed experts of one layer, each run on the device that holds it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops.recording import is_recording, on_host
 from .feed_forward import swiglu_of
 from .read_ahead import read_ahead
 
@@ -32,8 +33,7 @@ class Experts(nn.ModuleList):
         modules: dict[str, Any] = self._modules
         fused: dict[torch.device, Fused] = {}
         called: dict[int, Callable[[Tensor], Tensor]] = {}
-        candidates = self._candidates(indices)
-        for index in candidates:
+        for index in self._candidates(indices):
             if (expert := modules[str(index)]) is None:
                 continue
             if (weights := swiglu_of(expert)) is None:
@@ -43,8 +43,7 @@ class Experts(nn.ModuleList):
             else:
                 called[index] = partial(ops.reference.swiglu, weights=weights, linear=_project_in_place)
         if self.is_split and not torch.compiler.is_compiling():
-            read_ahead(weight.data for weights in fused.get(_CPU, {}).values() for weight in weights)
-            read_ahead(tensor for index in called for tensor in modules[str(index)].parameters())
+            on_host(self._read_chosen, indices, fused.get(_CPU, {}), called)
 
         if len(fused) == 1 and x.device in fused:
             output = ops.experts(x, indices, gates, fused[x.device])
@@ -56,10 +55,21 @@ class Experts(nn.ModuleList):
         return output
 
     def _candidates(self, indices: Tensor) -> Iterable[int]:
-        """The chosen experts. On a single GPU, all of them, so that the host need not wait for the router."""
-        if (indices.is_cpu or self.is_split) and not torch.compiler.is_compiling():
-            return sorted(set(indices.flatten().tolist()))
-        return range(len(self))
+        """The chosen experts, or all where the host must not wait for the router: on a single GPU, and in a graph.
+
+        All take part in training too, so that one without tokens has a gradient of zeros and not None.
+        """
+        may_look = (indices.is_cpu or self.is_split) and not (torch.compiler.is_compiling() or is_recording())
+        return _chosen(indices) if may_look and not (self.training and torch.is_grad_enabled()) else range(len(self))
+
+    def _read_chosen(self, indices: Tensor, on_cpu: Fused, called: Container[int]) -> None:
+        chosen = _chosen(indices)
+        read_ahead(weight.data for index in chosen for weight in on_cpu.get(index, ()))
+        read_ahead(tensor for index in chosen if index in called for tensor in self[index].parameters())
+
+
+def _chosen(indices: Tensor) -> list[int]:
+    return sorted(set(indices.flatten().tolist()))
 
 
 def _run_together(x: Tensor, indices: Tensor, gates: Tensor, fused: dict[torch.device, Fused]) -> Tensor:

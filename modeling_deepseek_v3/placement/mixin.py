@@ -47,7 +47,7 @@ class PlacementMixin(CheckpointMixin):
         finally:
             _request.reset(token)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        model._settle(vars(model).pop("_planned"))
+        model._settle(model.__dict__.pop("_planned"))
         return loaded
 
     @classmethod

@@ -88,7 +88,7 @@ def plan(sizes: Mapping[str, int], limits: Mapping[Device, int], reserve: Reserv
     has_head = any(block.name == "lm_head" for block in trunk)  # if not, the embedding may be the head as well
     is_tight = has_head and sum(costs.values()) > sum(room[gpu] for gpu in gpus)
     # A token reads one row of the embedding, so that is the first to leave a small GPU.
-    order = sorted(trunk, key=lambda block: (is_tight and "embed_tokens" in block.name, block.layer is not None))
+    order = sorted(trunk, key=lambda block: is_tight and "embed_tokens" in block.name)
     homes = _fill({block: costs[block] for block in order}, tiers, room)
     for block in trunk:
         reserved[homes.get(block, "cpu")] += cache(block)
@@ -147,7 +147,7 @@ def follow(
 
 
 def _blocks(sizes: Mapping[str, int]) -> tuple[dict[Block, int], dict[Block, int]]:
-    """The trunk's blocks, and the experts in an order of which any run is spread evenly over the layers.
+    """The trunk's blocks, layers last, and the experts in an order of which any run is spread evenly over the layers.
 
     The order also hops across each layer, since a token's experts come from a few groups of neighbours: a GPU that
     held whole groups would often idle.
@@ -155,9 +155,12 @@ def _blocks(sizes: Mapping[str, int]) -> tuple[dict[Block, int], dict[Block, int
     blocks: Counter[Block] = Counter()
     for name, size in sizes.items():
         blocks[block_of(name)] += size
-    experts = [block for block in blocks if block.expert is not None]
+    ordered = sorted(blocks, key=lambda block: (-1 if block.layer is None else block.layer, block.name))
+    experts = [block for block in ordered if block.expert is not None]
     experts.sort(key=lambda block: f"{block.expert:b}"[::-1])  # bits reversed: 0, 128, 64, 192, 32, ...
-    return {b: size for b, size in blocks.items() if b.expert is None}, {block: blocks[block] for block in experts}
+    return {block: blocks[block] for block in ordered if block.expert is None}, {
+        block: blocks[block] for block in experts
+    }
 
 
 def _room(limits: Mapping[Device, int], taken: Counter[Device], total: int) -> dict[Device, int]:

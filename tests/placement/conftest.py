@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -7,10 +9,12 @@ from tests.simulated_gpus import SimulatedGpus
 
 @pytest.fixture
 def gpus(monkeypatch):
-    """Three simulated GPUs of 1 GB. Kernels read pointers, so only the reference would notice a wrong device."""
+    """Three simulated GPUs of 10 GB. Kernels read pointers, so only the reference would notice a wrong device."""
     monkeypatch.setattr(ops, "backend", lambda x: ops.reference)
     monkeypatch.setattr(ops.autograd, "backend", lambda x: ops.reference, raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**9, 10**9))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**10, 10**10))
+    monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the simulation holds for this thread only
     with SimulatedGpus() as simulation:
         yield simulation

@@ -1,4 +1,4 @@
-"""A split model computes what the whole one does, and other libraries leave it where it is."""
+"""A split model computes what the whole one does."""
 
 import copy
 
@@ -9,49 +9,10 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.layers import experts as experts_module
+from tests.placement.splits import CPU, EVERYWHERE, EXPERTS, GPU, IDS, ON_DISK, SPLITS, load, logits
 from tests.support import assert_close, assert_same_bits, read_tensors, token_ids, write_checkpoint
 
-IDS = token_ids(2, 12)
 PADDING = torch.tensor([[0] * 3 + [1] * 9, [1] * 12])
-EXPERTS = "model.layers.1.mlp.experts"
-GPU = [torch.device("cuda", index) for index in range(3)]
-CPU = torch.device("cpu")
-
-EVERYWHERE = {"": 0, f"{EXPERTS}.1": 1, f"{EXPERTS}.2": 2, f"{EXPERTS}.3": "cpu", f"{EXPERTS}.4": "disk"}
-SPLITS = {
-    "one GPU": {"device_map": 1},
-    "balanced": {"device_map": "auto"},
-    "low_0": {"device_map": "balanced_low_0"},
-    "sequential": {"device_map": "sequential", "max_memory": {0: "2MB", 1: "2MB", 2: "2MB"}, "context": 64},
-    "spilled": {"device_map": "auto", "max_memory": {0: "2.6MB", "cpu": "0.8MB"}, "context": 64},
-    "trunk spilled": {"device_map": "auto", "max_memory": {0: "1.2MB", "cpu": "0.9MB"}, "context": 64},
-    "single experts": {"device_map": EVERYWHERE},
-    "layers": {"device_map": {"": 0, "model.layers.0": 2, "model.layers.1": "disk", "model.norm": 1, "lm_head": 2}},
-    "embedding on the CPU": {"device_map": {"": 1, "model.embed_tokens": "cpu"}},
-    "inside layers": {
-        "device_map": {
-            "": 0,
-            "model.layers.0.self_attn.kv_b_proj": 1,
-            "model.layers.0.mlp.up_proj": "cpu",
-            "model.layers.1.post_attention_layernorm": 2,
-            "model.layers.1.mlp.gate.weight": 1,
-            f"{EXPERTS}.0.down_proj": 2,
-            f"{EXPERTS}.5.gate_proj": "disk",
-            "model.layers.2.self_attn": 1,
-            "model.layers.2.mlp": 2,
-            "model.layers.2.mlp.shared_experts": "cpu",
-        }
-    },
-}
-
-
-def load(folder, auto=AutoModelForCausalLM, **arguments):
-    return auto.from_pretrained(folder, dtype=torch.float32, **arguments)
-
-
-@torch.no_grad()
-def logits(model, ids=IDS, **arguments):
-    return model(ids.to(model.device), **arguments).logits.cpu()
 
 
 def generated(model, **arguments):
@@ -75,7 +36,7 @@ def test_other_caches_follow_their_layers(fp8_folder, model, gpus, arguments):
     assert generated(placed, **arguments) == generated(model, **arguments)
 
 
-@pytest.mark.parametrize("device_map", ["cpu", "disk", "auto", {"": "cpu", EXPERTS: "disk"}])
+@pytest.mark.parametrize("device_map", ["cpu", "disk", "auto", ON_DISK])
 @pytest.mark.parametrize("folder", ["fp8_folder", "bf16_folder"])
 def test_ram_and_disk_give_the_same_bits(request, folder, device_map):
     folder = request.getfixturevalue(folder)
@@ -190,7 +151,7 @@ def test_a_cast_or_copy_keeps_the_split_and_a_move_ends_it(fp8_folder, model, gp
 
 
 def test_a_deep_copy_stands_alone(fp8_folder, model):
-    placed = load(fp8_folder, device_map={"": "cpu", EXPERTS: "disk"})
+    placed = load(fp8_folder, device_map=ON_DISK)
     copied = copy.deepcopy(placed)
     placed.model.norm.weight.data.zero_()
     assert torch.equal(logits(copied), logits(model))
