@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
     DynamicCache,
@@ -53,8 +54,8 @@ class Drafter:
         next_ids, positions = tokens[:, -new:], positions[:, -new:]
         if mask is not None:  # an entry joins one position's hidden state with the next one's token
             entries = self.cache.get_seq_length(self.layer_idx) + new
-            pairs = (mask[:, :-1] * mask[:, 1:])[:, -entries:]
-            mask = torch.nn.functional.pad(pairs, (0, count), value=1)
+            pairs = mask[:, :-1] * mask[:, 1:]
+            mask = F.pad(pairs, (entries - pairs.shape[1], count), value=1)  # cut or filled to the layer's own entries
         noise = _copy_of_generator(tokens.device) if self.samples else None
         for _ in range(count):
             hidden, logits = self._predict(hidden, next_ids, positions, mask)

@@ -8,7 +8,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
 from ..errors import UnsupportedError
-from .batching import LatentBatchingManager
+from .batching import ContinuousBatchingMixin
 from .captured import CapturedDecodeMixin
 from .speculation import DraftStatistics, Speculation
 
@@ -18,7 +18,7 @@ class DraftedOutput(GenerateDecoderOnlyOutput):
     draft_statistics: DraftStatistics | None = None
 
 
-class DeepseekV3GenerationMixin(CapturedDecodeMixin):
+class DeepseekV3GenerationMixin(CapturedDecodeMixin, ContinuousBatchingMixin):
     draft_statistics: DraftStatistics | None = None  # of the latest call with use_mtp
 
     @staticmethod
@@ -67,9 +67,3 @@ class DeepseekV3GenerationMixin(CapturedDecodeMixin):
         return (
             output if isinstance(output, Tensor) else DraftedOutput(**output, draft_statistics=speculation.statistics)
         )
-
-    def init_continuous_batching(
-        self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
-    ) -> LatentBatchingManager:
-        manager = super().init_continuous_batching(generation_config, continuous_batching_config, workload_hints)
-        return LatentBatchingManager.adopt(manager, workload_hints)

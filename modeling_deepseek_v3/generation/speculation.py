@@ -75,12 +75,11 @@ class Speculation(_StandIn):
         self.seconds = 0.0
 
     def _prefill(self, input_ids: Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
-        self.cache: Any = model_kwargs.get("cache")
-        if self.cache is None or not config.use_cache or not self.cache.is_croppable:
+        if not (config.use_cache and model_kwargs["cache"].is_croppable):
             raise UnsupportedError("use_mtp needs a cache that can drop rejected drafts: a dynamic or a static one")
-        outputs = GenerationMixin._prefill(
-            _Prefill(self.model, self.drafter), input_ids, config, model_kwargs, **kwargs
-        )
+        prefill = _Prefill(self.model, self.drafter)
+        outputs = GenerationMixin._prefill(prefill, input_ids, config, model_kwargs, **kwargs)
+        self.cache = outputs.cache
         is_compiled = self.model._valid_auto_compile_criteria(model_kwargs, config)
         self.verify = self.model.get_compiled_call(config.compile_config) if is_compiled else self.model
         self.last_step = self._draftable_steps(config.max_length - input_ids.shape[1] - 1, model_kwargs["position_ids"])
@@ -99,8 +98,8 @@ class Speculation(_StandIn):
                 steps = min(steps, rope["original_max_position_embeddings"] - length)
         return steps
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, next_sequence_length: int, **kwargs: Any) -> Any:
-        """Keep the whole history: the drafter needs it."""
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+        """Put off until a pass is needed, since the drafter reads the whole history."""
         return {"input_ids": input_ids, **kwargs}
 
     def __call__(self, input_ids: Tensor, **kwargs: Any) -> CausalLMOutputWithPast:
@@ -130,20 +129,15 @@ class Speculation(_StandIn):
             self.backoff.record(len(self.fed) - 1, self.used - 1, self.seconds)
         self.fed, self.used = [], 0
 
-    def _draft_and_verify(
-        self, input_ids: Tensor, position_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
-    ) -> None:
+    def _draft_and_verify(self, input_ids: Tensor, **kwargs: Any) -> None:
         start = time.perf_counter()
         wanted = self.backoff.choose() if self.fixed_drafts is None else self.fixed_drafts
-        drafts = self._least_of_ranks(max(0, min(wanted, self.last_step - self.statistics.steps - 1)))
-        tokens, positions = input_ids[:, -1:], position_ids[:, -1:]
-        if drafts:
-            tokens = torch.cat([tokens, self.drafter.draft(input_ids, position_ids, attention_mask, drafts)], 1)
-            positions = positions + torch.arange(drafts + 1, device=positions.device)
-            attention_mask = None if attention_mask is None else F.pad(attention_mask, (0, drafts), value=1)
-        kwargs |= {"position_ids": positions, "attention_mask": attention_mask, "logits_to_keep": drafts + 1}
-        inputs = self.model.prepare_inputs_for_generation(tokens, **kwargs)
-        self.outputs = self.verify(**inputs, output_last_hidden_state=True)
+        count = self._least_of_ranks(max(0, min(wanted, self.last_step - self.statistics.steps - 1)))
+        inputs = self.model.prepare_inputs_for_generation(input_ids, **kwargs)  # first: peft's keeps only one token
+        if count:
+            drafts = self.drafter.draft(input_ids, kwargs["position_ids"], kwargs.get("attention_mask"), count)
+            _append(inputs, drafts)
+        self.outputs = self.verify(**inputs | {"logits_to_keep": count + 1}, output_last_hidden_state=True)
         self.fed = inputs["input_ids"].T.tolist()  # this also waits for the device
         self.seconds = time.perf_counter() - start
         self.statistics.passes += 1
@@ -168,3 +162,12 @@ class Speculation(_StandIn):
         least = torch.tensor(int(value), device=self.device)
         torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
         return int(least)
+
+
+def _append(inputs: dict[str, Any], drafts: Tensor) -> None:
+    count = drafts.shape[1]
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], drafts.to(inputs["input_ids"].device)], 1)
+    if (position := inputs.get("position_ids")) is not None:
+        inputs["position_ids"] = position + torch.arange(count + 1, device=position.device)
+    if (mask := inputs.get("attention_mask")) is not None:
+        inputs["attention_mask"] = F.pad(mask, (0, count), value=1)

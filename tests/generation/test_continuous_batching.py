@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.continuous_batching.utils import WorkloadHints
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, GenerationMixin
 
 from modeling_deepseek_v3 import ops
 from tests.support import token_ids
@@ -56,8 +55,19 @@ def test_a_history_is_never_expanded_however_many_requests_decode(model, monkeyp
 
 
 def test_there_is_no_mask_and_no_more_cache_than_the_requests_need(model):
-    hints = WorkloadHints(max_prompt_length=300, max_generated_length=100, num_requests=4)
-    with model.continuous_batching_context_manager(GenerationConfig(eos_token_id=-1), workload_hints=hints) as manager:
-        assert manager.batch_processor.inputs_and_outputs.attention_mask is None
-        assert 4 * 400 <= manager.batch_processor.cache.max_tokens_read <= 4 * 4 * 400
+    calls = []
+    model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True)
+    batched(model, PROMPTS)
+    assert all(call["attention_mask"] is None for call in calls)
+    assert calls[-1]["cache"].max_tokens_read <= 2 * len(PROMPTS) * ContinuousBatchingConfig().page_size
     assert model.config._attn_implementation == "sdpa"
+
+
+def test_a_kept_manager_is_not_sized_for_its_first_requests(model, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        GenerationMixin, "generate_batch", lambda _, inputs, config, settings, *rest: seen.append(settings)
+    )
+    for is_kept in (False, True):
+        model.generate_batch(PROMPTS, GenerationConfig(max_new_tokens=NEW_TOKENS), persistent_manager=is_kept)
+    assert [settings.num_blocks for settings in seen] == [7, None]

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
@@ -210,8 +211,6 @@ def test_pipeline_drafts_and_stops_at_strings(predictable_folder, tokenizer):
 
 
 def test_adapters_are_honoured(predictable):
-    import peft
-
     prompt = token_ids(1, 6)
     base = predictable.generate(prompt, max_new_tokens=16)
     torch.manual_seed(0)
@@ -219,6 +218,11 @@ def test_adapters_are_honoured(predictable):
     _, drafted = both(peft.get_peft_model(predictable, lora), input_ids=prompt)
     assert not torch.equal(drafted.sequences, base)
     assert_some_drafts_were_right_and_some_wrong(drafted)
+
+
+def test_a_tuned_prompt_is_honoured(predictable, padded):
+    tuned = peft.get_peft_model(predictable, peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"))
+    assert_some_drafts_were_right_and_some_wrong(both(tuned, **padded)[1])
 
 
 def test_a_model_split_between_memory_and_disk_drafts(predictable_folder, tmp_path):
