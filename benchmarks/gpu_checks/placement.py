@@ -44,7 +44,7 @@ def check_splits(card: Card) -> Iterator[Row]:
 
 
 def check_limits(card: Card) -> Iterator[Row]:
-    """A plan for a card that holds half the experts keeps within its limit through a long prompt."""
+    """A plan for a card that holds only some experts keeps within its limit through a long prompt."""
     if card.is_rehearsal:
         return
     limit, length = 2**30, 2048

@@ -33,7 +33,9 @@ class Experts(nn.ModuleList):
         modules: dict[str, Any] = self._modules
         fused: dict[torch.device, Fused] = {}
         called: dict[int, Callable[[Tensor], Tensor]] = {}
-        for index in self._candidates(indices):
+        # In training an expert without tokens takes part too, so that its gradient is zeros and not None.
+        trains = self.training and torch.is_grad_enabled()
+        for index in range(len(self)) if trains else self._candidates(indices):
             if (expert := modules[str(index)]) is None:
                 continue
             if (weights := swiglu_of(expert)) is None:
@@ -51,16 +53,15 @@ class Experts(nn.ModuleList):
             output = _run_together(x, indices, gates, fused)
         if called:
             rest = ops.reference.mix(x, indices, gates, called, lambda index, rows: called[index](rows))
+            for idle in sorted(called.keys() - _chosen(indices)) if trains else ():
+                rest = rest + called[idle](x[:0]).sum().to(rest)
             output = (output + rest).to(x.dtype)
         return output
 
     def _candidates(self, indices: Tensor) -> Iterable[int]:
-        """The chosen experts, or all where the host must not wait for the router: on a single GPU, and in a graph.
-
-        All take part in training too, so that one without tokens has a gradient of zeros and not None.
-        """
+        """The chosen experts, or all where the host must not wait for the router: on a single GPU, and in a graph."""
         may_look = (indices.is_cpu or self.is_split) and not (torch.compiler.is_compiling() or is_recording())
-        return _chosen(indices) if may_look and not (self.training and torch.is_grad_enabled()) else range(len(self))
+        return _chosen(indices) if may_look else range(len(self))
 
     def _read_chosen(self, indices: Tensor, on_cpu: Fused, called: Container[int]) -> None:
         chosen = _chosen(indices)

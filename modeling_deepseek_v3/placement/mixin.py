@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from contextvars import ContextVar
+from dataclasses import replace
 from itertools import chain
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from ..configuration import as_dict
 from ..integrations.accelerate import connect, disconnect
 from ..layers.experts import Experts
 from ..layers.mtp import MtpLayer
-from .plan import Device, Placement, as_device, entry_for
+from .plan import Placement, as_device, owner_of
 from .planner import extend, module_sizes
 from .request import Request, normalized, torch_device
 
@@ -80,9 +81,8 @@ class PlacementMixin(CheckpointMixin):
                 self.to(torch_device(devices[0]))
             return
         for name, tensor in _named_tensors(self):
-            owner = name.rpartition(".")[0]
-            if entry_for(owner, plan.device_map) is not None:
-                _move(self, owner, tensor, torch_device(plan.device_of(owner)))
+            if (device := plan.get(name)) is not None and tensor.device != torch_device(device):
+                self.get_submodule(owner_of(name)).to(torch_device(device))
         connect(self)
         self._mark_split(plan)
 
@@ -94,15 +94,14 @@ class PlacementMixin(CheckpointMixin):
 
     def placement(self) -> Placement:
         """Where the model's weights are at this moment."""
-        tensors, plan = dict(_named_tensors(self)), self._split
-        device_map: dict[str, Device] = {}
-        for name, tensor in tensors.items():
-            owner = name.rpartition(".")[0]
-            entry = plan and tensor.is_cpu and entry_for(owner, plan.device_map)
-            is_on_disk = plan and isinstance(entry, str) and plan.device_map[entry] == "disk"
-            device_map[owner] = "disk" if is_on_disk else as_device(tensor.device)
+        plan = self._split or Placement({}, {})
+        tensors = dict(_named_tensors(self))
+        device_map = {
+            owner_of(name): "disk" if tensor.is_cpu and plan.get(name) == "disk" else as_device(tensor.device)
+            for name, tensor in tensors.items()
+        }
         sizes = module_sizes((name, tensor.nbytes) for name, tensor in tensors.items())
-        return Placement(device_map, sizes, plan.limits, plan.reserved) if plan else Placement(device_map, sizes)
+        return replace(plan, device_map=device_map, sizes=sizes)
 
     def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
         """Transformers puts an adapter's tensors where `hf_device_map` says, and that does not list each expert."""
@@ -134,18 +133,11 @@ class PlacementMixin(CheckpointMixin):
         return not self._split and super()._valid_auto_compile_criteria(*args, **kwargs)
 
 
-def _named_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """The weights. One that modules share comes once, under the name that the trunk gives it."""
-    depth, prefix = model.config.num_hidden_layers, "" if model.base_model is model else "model."
-    mtp = tuple(f"{prefix}layers.{index}." for index in range(depth, len(model.base_model.layers)))
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The weights. A shared one comes once, under the trunk's name, though an MTP layer precedes `lm_head`."""
     named = chain(model.named_parameters(remove_duplicate=False), model.named_buffers())
     seen = set()
-    for name, tensor in sorted(named, key=lambda item: item[0].startswith(mtp)):
+    for name, tensor in sorted(named, key=lambda item: ".shared_head." in item[0]):
         if id(tensor) not in seen and "rotary_emb." not in name:
             seen.add(id(tensor))
             yield name, tensor
-
-
-def _move(model: nn.Module, owner: str, tensor: Tensor, device: torch.device) -> None:
-    if tensor.device != device:
-        model.get_submodule(owner)._apply(lambda own: own.to(device), recurse=False)

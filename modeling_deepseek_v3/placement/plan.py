@@ -48,11 +48,14 @@ class Placement:
     limits: Mapping[Device, int] = field(default_factory=dict)
     reserved: Mapping[Device, int] = field(default_factory=dict)
 
+    def get(self, name: str) -> Device | None:
+        """The device of a module or tensor: that of the most specific entry, if there is one."""
+        return next((self.device_map[entry] for entry in lineage(name) if entry in self.device_map), None)
+
     def device_of(self, name: str) -> Device:
-        """The device of a module or tensor: that of the most specific entry."""
-        if (entry := entry_for(name, self.device_map)) is None:
+        if (device := self.get(name)) is None:
             raise PlacementError(f"device_map has no entry for {name}")
-        return self.device_map[entry]
+        return device
 
     def experts(self, layer: int) -> dict[Device, list[int]]:
         """The routed experts of a layer, by device."""
@@ -79,10 +82,13 @@ class Placement:
         }
 
     def __repr__(self) -> str:
-        rows = [("device", "trunk", "experts", "expert bytes", "reserved", "limit")]
-        for device, (trunk, experts, *others) in self.usage.items():
-            trunk_text, *other_texts = (format_bytes(size) if size else "-" for size in (trunk, *others))
-            rows.append((label(device), trunk_text, f"{experts:,}", *other_texts))  # type: ignore[arg-type]
+        def size(count: int | None) -> str:
+            return format_bytes(count) if count else "-"
+
+        rows = [("device", "trunk", "experts", "expert bytes", "reserved", "limit")] + [
+            (label(device), size(trunk), f"{experts:,}", size(expert_bytes), size(reserved), size(limit))
+            for device, (trunk, experts, expert_bytes, reserved, limit) in self.usage.items()
+        ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
@@ -105,16 +111,16 @@ def fastest_first(device: Device) -> tuple[int, int]:
 def block_of(module: str) -> Block:
     if not (match := _BLOCK.match(module)):
         return Block(module)
-    return Block(match[0], int(match["layer"]), match["expert"] and int(match["expert"]))  # type: ignore[arg-type]
+    return Block(match[0], int(match["layer"]), int(match["expert"]) if match["expert"] else None)
+
+
+def owner_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def lineage(name: str) -> Iterator[str]:
     """The name, then those of the modules around it, out to the whole model's: the empty one."""
     while name:
         yield name
-        name = name.rpartition(".")[0]
+        name = owner_of(name)
     yield ""
-
-
-def entry_for(name: str, device_map: Mapping[str, object]) -> str | None:
-    return next((entry for entry in lineage(name) if entry in device_map), None)

@@ -9,7 +9,7 @@ from ..architecture import Architecture, Fp8Format
 from ..checkpoint.tensors import ITEM_SIZES, expected_tensors
 from ..errors import PlacementError
 from ..units import format_bytes, parse_bytes
-from .plan import HOST, Block, Device, Placement, as_device, block_of, entry_for, fastest_first, label, lineage
+from .plan import HOST, Block, Device, Placement, as_device, block_of, fastest_first, label, lineage, owner_of
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 DEFAULT_CONTEXT = 32768
@@ -38,7 +38,7 @@ def plan_placement(
 def module_sizes(tensors: Iterable[tuple[str, int]]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for name, size in tensors:
-        module = name.rpartition(".")[0]
+        module = owner_of(name)
         sizes[module] = sizes.get(module, 0) + size
     return sizes
 
@@ -126,17 +126,16 @@ def follow(
         raise PlacementError(f"device_map names {_some(unknown)}, which the model does not have")
     entries: dict[str, Device] = {}
     for name, device in device_map.items():
-        module = name if name in modules else name.rpartition(".")[0]
+        module = name if name in modules else owner_of(name)
         if entries.setdefault(module, device) != device:
             raise PlacementError(f"device_map puts the tensors of {module} on different devices")
-    if missed := [name for name in sizes if entry_for(name, entries) is None]:
+    placement = Placement(entries, sizes, limits)
+    if missed := [name for name in sizes if placement.get(name) is None]:
         covered = {module for entry in entries for module in lineage(entry)} | {""}
         widest = dict.fromkeys([m for m in lineage(name) if m not in covered][-1] for name in missed)
         raise PlacementError(
             f"device_map leaves out {_some(widest)}: {format_bytes(sum(map(sizes.__getitem__, missed)))}"
         )
-
-    placement = Placement(entries, sizes, limits)
     for device, use in placement.usage.items():
         if use.limit is not None and use.weights > use.limit:
             raise PlacementError(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Self
 
 import psutil
@@ -13,7 +12,7 @@ from transformers.integrations.accelerate import check_and_set_device_map
 from ..checkpoint.loading import Precision, is_quantizable
 from ..checkpoint.tensors import SCALE_SUFFIX, is_projection
 from ..errors import PlacementError
-from .plan import Device, Placement, as_device, label, lineage
+from .plan import Device, Placement, as_device, label, lineage, owner_of
 from .planner import Reserve, follow, module_sizes, plan, read_limits
 
 _USABLE_RAM = 0.9  # of what is available
@@ -52,10 +51,10 @@ class Request:
             )
         else:
             prefix = "model." if model.base_model is model else ""
-            others = (name.removeprefix(prefix) for name in model.dormant_mtp)
-            names = {*tensors, *others, *(name for name, _ in chain(model.named_buffers(), model.named_parameters()))}
-            modules = {module for name in names for module in lineage(name.rpartition(".")[0])}
+            names = {*tensors, *(name.removeprefix(prefix) for name in model.dormant_mtp)}
+            modules = {module for name in names for module in lineage(owner_of(name))}
             modules.update(name for name, _ in model.named_modules())
+            names.update(f"{head}.weight" for head in modules & {"lm_head", "score"})  # a tied or new one is not stored
             placement = follow(self.device_map, sizes, self.limits, modules, names)
         if (precision.quantize or precision.dequantize) and "disk" in placement.usage:
             raise PlacementError(

@@ -88,6 +88,8 @@ def test_a_layer_compiles_to_one_graph(model, monkeypatch):
 
 def test_in_training_an_expert_without_tokens_has_a_gradient_of_zeros(bf16_folder):
     experts = load(bf16_folder).get_submodule(EXPERTS).train()
+    for hooked in experts[:2]:
+        hooked.register_forward_hook(lambda *_: None)
     experts(X, INDICES, GATES).sum().backward()
     assert [index for index, expert in enumerate(experts) if expert.up_proj.weight.grad.any()] == [1, 3, 6]
 

@@ -46,8 +46,9 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1")
 
 
-def test_lora_gradients_equal_the_whole_models(fp8_folder, model, gpus):
-    assert_close(gradients(adapted(load(fp8_folder, device_map=EVERYWHERE))), gradients(adapted(model)), 1e-5)
+@pytest.mark.parametrize("split", ["single experts", "layers", "embedding on the CPU", "inside layers"])
+def test_lora_gradients_equal_the_whole_models(fp8_folder, model, gpus, split):
+    assert_close(gradients(adapted(load(fp8_folder, **SPLITS[split]))), gradients(adapted(model)), 1e-5)
 
 
 def test_full_gradients_on_disk_equal_the_whole_models(bf16_folder):
