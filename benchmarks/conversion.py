@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -78,27 +77,20 @@ def speed(shape: str, repeats: int) -> None:
         print_table((f"{shape} to {to}", "seconds", "best, × the copy's time", "best, × the loop's speed"), rows)
 
 
-def peak_memory(work: Callable[[], object]) -> tuple[int, float]:
+def peak_memory(work: Callable[[], object]) -> int:
     with PeakAnonymousMemory() as peak:
-        start = time.perf_counter()
         work()
-    return peak.bytes, time.perf_counter() - start
+    return peak.bytes
 
 
 def memory(shape: str) -> None:
     """Each step runs in a new process, which has imported PyTorch and Transformers."""
     fp8, rows = shapes.checkpoint(shape), []
-    with tempfile.TemporaryDirectory(dir=shapes.CHECKPOINTS) as scratch:
-        bf16 = Path(scratch, "bf16")
-        for name, work in {
-            "to bf16": partial(convert, fp8, bf16, to="bf16"),
-            "to fp8": partial(convert, bf16, Path(scratch, "fp8"), to="fp8"),
-            "verify": partial(verify, fp8),
-            "verify --against": partial(verify, bf16, fp8),
-        }.items():
-            peak, taken = in_new_process(peak_memory, work)
-            rows.append((name, f"{peak / GB:.2f}", f"{taken:.1f}"))
-    print_table((shape, "peak anonymous GB", "seconds"), rows)
+    for options in ({"to": "fp8", "ue8m0": True}, {"to": "bf16"}):  # the first runs both kernels
+        with tempfile.TemporaryDirectory(dir=shapes.CHECKPOINTS) as out:
+            steps = partial(convert, fp8, out, **options), partial(verify, out, fp8)
+            rows.append((options, *(f"{in_new_process(peak_memory, step) / GB:.2f}" for step in steps)))
+    print_table((f"{shape}, peak anonymous GB", "convert", "verify --against"), rows)
 
 
 def answers() -> None:

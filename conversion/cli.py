@@ -1,5 +1,6 @@
 """The command line. Each subcommand passes the options that were given to the function of its name."""
 
+import gc
 import json
 import sys
 import warnings
@@ -15,7 +16,15 @@ from .display import one_line
 _SOURCE = "a folder or a hub id"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main() -> int:
+    # Searching PyTorch's modules for garbage, while they load and again at exit, would add a third to a short run.
+    gc.set_threshold(500_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    return status
+
+
+def run(arguments: Sequence[str]) -> int:
     options = vars(_parser().parse_args(arguments))
     command, as_json = options.pop("command"), options.pop("json", False)
     options |= {name: dict(value) for name, value in options.items() if isinstance(value, list)}

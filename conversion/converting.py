@@ -20,7 +20,7 @@ from .configs import Config, architecture_of, to_inference
 from .encoding import encode
 from .layouts import expert_of, inference_name, rank_file, split_axis
 from .opening import Checkpoint, bands, open_checkpoint
-from .output import DEFAULT_SHARD_SIZE, Contents, check_output, published, write_folder
+from .output import Contents, check_output, published, write_folder
 from .shards import Entry
 from .source import CONFIG, KEPT_CONFIG, KEPT_MTP, fingerprint, locate
 
@@ -35,7 +35,7 @@ def convert(
     to: Precision | None = None,
     ue8m0: bool = False,
     model_parallel: int | None = None,
-    shard_size: int | str = DEFAULT_SHARD_SIZE,
+    shard_size: int | str | None = None,
     layers: int | None = None,
     drop_mtp: bool = False,
     adapter: str | Path | None = None,
@@ -48,7 +48,7 @@ def convert(
         to: The precision. By default each tensor keeps its own, but FP8 with an `adapter` becomes BF16.
         ue8m0: With `to="fp8"`, make the scales powers of two.
         model_parallel: Write the layout of DeepSeek's inference code for this many ranks, not the published one.
-        shard_size: The largest shard of the published layout.
+        shard_size: The largest shard of the published layout; 5GB by default.
         layers: Keep only this many layers, from the first.
         drop_mtp: Leave out the multi-token prediction layers.
         adapter: The folder or hub id of a LoRA adapter to merge.
@@ -61,7 +61,9 @@ def convert(
         raise UnsupportedError("--ue8m0 is a format of FP8 scales, and needs --to fp8")
     if model_parallel is not None and model_parallel < 1:
         raise UnsupportedError(f"--model-parallel is {model_parallel}, but must be at least 1")
-    out, shard_size = Path(out).expanduser(), parse_bytes(shard_size)
+    if model_parallel and shard_size:
+        raise UnsupportedError("--shard-size is for the published layout; --model-parallel writes one file a rank")
+    out, shard_size = Path(out).expanduser(), parse_bytes(shard_size) if shard_size else None
     adapters = [locate(adapter, ["adapter_config.json", "adapter_model.safetensors"])] if adapter else []
     check_output(out, overwrite, [Path(source).expanduser(), *adapters])  # before a long download
 
@@ -87,7 +89,7 @@ class _Conversion:
     to: Precision | None
     fp8: Fp8Format
 
-    def for_hub(self, shard_size: int) -> Contents:
+    def for_hub(self, shard_size: int | None) -> Contents:
         entries = [self._entry(spec, self._renumbered(spec.name)) for spec in self.checkpoint.specs]
         return published(self.config, entries, shard_size)
 

@@ -1,5 +1,6 @@
 """Turn weights of any precision into the tensors that a checkpoint stores."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
@@ -55,4 +56,4 @@ def is_finite(values: Tensor) -> bool:
     if values.dtype == torch.float8_e4m3fn:  # which has no infinity, and one NaN of either sign: all other bits set
         return bool(values.view(torch.int8).max() < 0x7F and values.view(torch.uint8).max() < 0xFF)
     values = values.float() if values.itemsize == 1 else values
-    return all(extreme.isfinite() for extreme in values.aminmax())
+    return all(map(math.isfinite, values.aminmax()))

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from modeling_deepseek_v3.errors import CheckpointError, DeepseekV3Error
-from modeling_deepseek_v3.units import format_bytes, parse_bytes
+from modeling_deepseek_v3.units import format_bytes
 
 from .display import progress_bar
-from .shards import Entry, ShardWriter, write_shards
+from .shards import MOST_FILES_AT_ONCE, Entry, ShardWriter, write_shards
 from .source import CONFIG, CONFIG_FILES, INDEX, SIDE_FILES, WEIGHT_FILES, matching
 
-DEFAULT_SHARD_SIZE = "5GB"
+_SHARD_SIZE = 5 * 10**9
+_SMALL_CHECKPOINT = 10**9
 # Inside the output, so that it is on the same disk even where the output is a mount point.
 SCRATCH = ".unfinished"
 
@@ -29,12 +30,12 @@ class Contents(NamedTuple):
     documents: Mapping[str, Mapping[str, Any]]
 
 
-def published(
-    config: Mapping[str, Any], entries: Sequence[Entry], shard_size: int | str = DEFAULT_SHARD_SIZE
-) -> Contents:
+def published(config: Mapping[str, Any], entries: Sequence[Entry], shard_size: int | None = None) -> Contents:
     """The layout of the hub. Only a tensor that is itself larger makes a shard exceed `shard_size`."""
-    limit, total = max(1, parse_bytes(shard_size)), sum(entry.nbytes for entry in entries)
-    even = total / math.ceil(total / limit)  # shards of one size keep all the writing threads busy to the end
+    limit, total = shard_size or _SHARD_SIZE, sum(entry.nbytes for entry in entries)
+    # Several shards of one size keep all the writing threads busy to the end.
+    fewest = MOST_FILES_AT_ONCE if shard_size is None and total > _SMALL_CHECKPOINT else 1
+    even = total / max(fewest, math.ceil(total / limit))
     groups: list[list[Entry]] = []
     size = limit
     for entry in entries:

@@ -20,7 +20,7 @@ from modeling_deepseek_v3.checkpoint.tensors import TensorSpec
 
 _DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 _HEADER_ALIGNMENT = 64
-_MOST_FILES_AT_ONCE = 8
+MOST_FILES_AT_ONCE = 8
 
 
 class Entry(NamedTuple):
@@ -63,7 +63,7 @@ class ShardWriter:
 def write_shards(writers: Sequence[ShardWriter], advance: Callable[[int], object]) -> None:
     """Several at a time, sharing out PyTorch's threads: writing costs most, and only one thread can write to a file."""
     threads, stop = torch.get_num_threads(), threading.Event()
-    workers = min(len(writers), threads, _MOST_FILES_AT_ONCE)
+    workers = min(len(writers), threads, MOST_FILES_AT_ONCE)
 
     def finish(writer: ShardWriter) -> None:
         for count in writer.write():

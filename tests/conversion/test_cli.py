@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
-from modeling_deepseek_v3.conversion.cli import main
+from modeling_deepseek_v3.conversion import cli
 
 from modeling_deepseek_v3 import conversion
 from tests.conversion.helpers import config_of
@@ -19,7 +19,7 @@ from tests.support import TINY, write_checkpoint
 def run(capsys):
     def run(*arguments):
         try:
-            status = main(list(map(str, arguments)))
+            status = cli.run(list(map(str, arguments)))
         except SystemExit as stop:
             status = stop.code
         return status, *capsys.readouterr()

@@ -204,6 +204,7 @@ def test_a_single_file_and_a_config_with_a_bom_are_read(fp8_folder, tmp_path):
         ({"layers": 0}, "from 1 to 3"),
         ({"layers": 4}, "from 1 to 3"),
         ({"model_parallel": 0}, "at least 1"),
+        ({"model_parallel": 1, "shard_size": "1GB"}, "one file a rank"),
         ({"shard_size": "big"}, "is no size"),
     ],
 )

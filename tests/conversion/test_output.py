@@ -101,7 +101,7 @@ def test_free_space_is_checked_first_for_what_is_left_to_write(fp8_folder, tmp_p
     interrupt(fp8_folder, tmp_path / "begun", **OPTIONS)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000))
     for name in ("new", "begun"):
-        with pytest.raises(CheckpointError, match=r"needs \d.\d+MB, but its disk has 1.00kB free"):
+        with pytest.raises(CheckpointError, match=r"needs \S+B, but its disk has 1\.00kB free"):
             convert(fp8_folder, tmp_path / name, **OPTIONS)
     assert not (tmp_path / "new").exists()
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=size - 500_000))
