@@ -30,9 +30,10 @@ def test_a_split_equals_the_whole_model(fp8_folder, model, gpus, split):
     assert placed.placement().device_map == before.device_map
 
 
-@pytest.mark.parametrize("arguments", [{"cache_implementation": "static"}, {"num_beams": 2}])
-def test_other_caches_follow_their_layers(fp8_folder, model, gpus, arguments):
-    placed = load(fp8_folder, **SPLITS["layers"])
+@pytest.mark.parametrize("split", ["layers", "embedding on the CPU"])
+@pytest.mark.parametrize("arguments", [{"cache_implementation": "static"}, {"num_beams": 2}, {"use_mtp": True}])
+def test_other_ways_to_generate(fp8_folder, model, gpus, split, arguments):
+    placed = load(fp8_folder, **SPLITS[split])
     assert generated(placed, **arguments) == generated(model, **arguments)
 
 
@@ -169,14 +170,6 @@ def test_the_mtp_layer_finds_a_place(fp8_folder, model, gpus, device_map, device
     placed = load(fp8_folder, device_map=device_map)
     assert not placed.placement().experts(3)
     assert all(tensor.is_cpu for tensor in placed.dormant_mtp.values())
-    (layer,), (whole,) = placed.load_mtp(), model.load_mtp()
+    assert generated(placed, use_mtp=True) == generated(model, use_mtp=True)
     assert placed.placement().experts(3).keys() == devices
-    hidden = torch.randn(2, 12, 160)
-
-    def run(owner, layer):
-        x = hidden.to(owner.device)
-        mask = ops.KeyMask(torch.arange(1, 13, device=x.device).repeat(2, 1), is_plain_causal=True)
-        angles = owner.model.rotary_emb(x, torch.arange(12)[None])
-        return layer(x, IDS.to(x.device), position_embeddings=angles, attention_mask=mask).cpu()
-
-    assert_close(run(placed, layer), run(model, whole), 1e-5)
+    assert placed.model.layers[3].eh_proj.weight.device == (GPU[2] if "disk" in devices else GPU[0])
