@@ -70,7 +70,7 @@ def bytes_per_token(model: Any) -> float:
 
 
 def step_at_bandwidth(model: Any) -> tuple[float, str]:
-    """A decode step's time, and its share of the bandwidth. Both vary with the machine's neighbours, so they alternate."""
+    """A decode step's time, and its share of the bandwidth. Both drift on a shared host, so they alternate."""
     prefill_seconds(model, 256, repeats=1)  # maps the pages of all experts
     prompt = random_prompt(model, SHORT_PROMPT)
     rounds = [(decode_seconds(model, prompt), read_bandwidth()) for _ in range(3)]

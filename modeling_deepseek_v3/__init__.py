@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from .errors import CheckpointError, ConfigError, DeepseekV3Error, UnsupportedError
+from .errors import CheckpointError, ConfigError, DeepseekV3Error, PlacementError, UnsupportedError
 
 __all__ = [
     "CheckpointError",
@@ -13,13 +13,20 @@ __all__ = [
     "DeepseekV3ForCausalLM",
     "DeepseekV3ForSequenceClassification",
     "DeepseekV3Model",
+    "DraftStatistics",
+    "Placement",
+    "PlacementError",
     "UnsupportedError",
+    "plan_placement",
 ]
 
 # Our command lives in this package and loads no model. Importing Transformers would add seconds to `--help`.
 if Path(sys.argv[0]).name not in ("deepseek-v3", "deepseek-v3.exe"):
     from .configuration import DeepseekV3Config
+    from .generation.speculation import DraftStatistics
     from .modeling import DeepseekV3ForCausalLM, DeepseekV3ForSequenceClassification, DeepseekV3Model
+    from .placement.plan import Placement
+    from .placement.planner import plan_placement
     from .registration import register
 
     register()

@@ -129,7 +129,8 @@ class _State:
 
 
 def attend(
-    query: int, out: int, sizes: tuple[int, int, int], keys: Tensor, rope_keys: Tensor, shape: Shape, mask: KeyMask, scale: float
+    query: int, out: int, sizes: tuple[int, int, int], keys: Tensor, rope_keys: Tensor, shape: Shape,
+    mask: KeyMask, scale: float,
 ) -> None:  # fmt: skip
     """`query` and `out` are contiguous, with (B, Q, H) rows. `keys` is (B, S, width) or (B, S, H, width)."""
     (batch, queries, heads), strides = sizes, keys.stride()
@@ -302,14 +303,7 @@ def _update(shape: Shape, shared: _Shared, state: _State, vectors: int, keys: Va
     for top in loop(0, keys, height):
         sums = [[Variable(filled(0)) for _ in columns] for _ in range(height)]
         own = shared.keys + top * shape.key_stride
-        outer_sums(
-            shape.operand,
-            sums,
-            lambda row, step: own + row * shape.key_stride + step * 4,
-            state.queries,
-            _LINE,
-            shape.key_words,
-        )
+        outer_sums(shape.operand, sums, shape.key_words, own, (shape.key_stride, 4), state.queries, _LINE)
         for row, scores in enumerate(sums):
             for column, score in zip(columns, scores, strict=True):
                 write(shared.scores + (top + row) * _LINE + column, score)
@@ -318,9 +312,9 @@ def _update(shape: Shape, shared: _Shared, state: _State, vectors: int, keys: Va
         for column, most in zip(columns, largest, strict=True):
             at = shared.scores + key * _LINE + column
             sees = (read(state.starts + column, VECTOR) <= position) & (read(state.ends + column, VECTOR) > position)
-            score = where(sees, read(at, VECTOR) * scale, -torch.inf)
-            write(at, score)
-            most.set(maximum(most, score))
+            masked = where(sees, read(at, VECTOR) * scale, -torch.inf)
+            write(at, masked)
+            most.set(maximum(most, masked))
 
     fading = [exp2(old - new) for old, new in zip(before, largest, strict=True)]
     weights = [
@@ -343,15 +337,7 @@ def _update(shape: Shape, shared: _Shared, state: _State, vectors: int, keys: Va
             [Variable(read(line + c, VECTOR) * fade) for c, fade in zip(columns, fading, strict=True)] for line in lines
         ]
         own = shared.values + top * 4
-        steps = keys // shape.per_word
-        outer_sums(
-            shape.operand,
-            sums,
-            lambda row, step: own + row * 4 + step * shape.value_stride,
-            shared.scores,
-            _LINE,
-            steps,
-        )
+        outer_sums(shape.operand, sums, keys // shape.per_word, own, (4, shape.value_stride), shared.scores, _LINE)
         for line, results in zip(lines, sums, strict=True):
             for column, result in zip(columns, results, strict=True):
                 write(line + column, result)

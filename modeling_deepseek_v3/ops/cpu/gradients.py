@@ -1,6 +1,6 @@
 """The grouped products of training. Gradients sum over a matrix's rows, so here lanes run along its outer axis."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -97,19 +97,21 @@ def _row(tensor: Tensor, index: int) -> int:
 
 
 def _launch(
-    jobs: list[tuple[int, ...]], left_strides: tuple[int, int], width: int, block_height: int, left: torch.dtype,
-    right: torch.dtype, out: torch.dtype,
+    jobs: Sequence[tuple[int, ...]], left_strides: tuple[int, int], width: int, block_height: int,
+    left: torch.dtype, right: torch.dtype, out: torch.dtype,
 ) -> None:  # fmt: skip
-    """A job is the addresses of left, right, right's scales and out, then the height of out and the depth of the sum."""
+    """A job is the addresses of left, right, right's scales and out, then the height of out and the sum's depth."""
+    left_row, out_row = left_strides[0] * left.itemsize, width * out.itemsize
     blocks = [
-        (first + top * left_strides[0] * left.itemsize, data, scales, target + top * width * out.itemsize, min(height - top, _BLOCK_ROWS), depth)
+        (first + top * left_row, data, scales, target + top * out_row, min(height - top, _BLOCK_ROWS), depth)
         for first, data, scales, target, height, depth in jobs
         for top in range(0, height, _BLOCK_ROWS)
-    ]  # fmt: skip
+    ]
     table = np.array(blocks, np.int64).tobytes()
     _combine(
         len(blocks) * ceil_div(width, _BLOCK_COLUMNS), _LEFT_BYTES + _RIGHT_BYTES + _SUMS_BYTES, address_of(table),
-        *left_strides, width, block_height, left_dtype=left, right_dtype=right, out_dtype=out, by_rows=left_strides[1] == 1,
+        *left_strides, width, block_height, left_dtype=left, right_dtype=right, out_dtype=out,
+        by_rows=left_strides[1] == 1,
     )  # fmt: skip
 
 
@@ -182,7 +184,7 @@ def _add_tile(operand: torch.dtype, left: Value, strip: Value, words: Value, cor
         [corner + row * _SUMS_STRIDE + index * VECTOR_BYTES for index in range(_VECTORS)] for row in range(_HEIGHT)
     ]
     sums = [[Variable(read(cell, VECTOR)) for cell in line] for line in cells]
-    outer_sums(operand, sums, lambda row, step: left + row * _LEFT_STRIDE + step * 4, strip, _STRIP * 4, words)
+    outer_sums(operand, sums, words, left, (_LEFT_STRIDE, 4), strip, _STRIP * 4)
     for line, results in zip(cells, sums, strict=True):
         for cell, result in zip(line, results, strict=True):
             write(cell, result)

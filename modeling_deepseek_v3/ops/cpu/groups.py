@@ -16,7 +16,7 @@ _SPAN_BYTES = 3 * 8
 class Groups(NamedTuple):
     """A span (matrix, start, stop) turns input row sources[i] into output row targets[i], for i from start to stop."""
 
-    count: int
+    length: int
     pairs: int  # no `stop` is larger
     spans: int  # the addresses of int64 arrays
     sources: int

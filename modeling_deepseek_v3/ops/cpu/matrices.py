@@ -37,7 +37,8 @@ class Table(NamedTuple):
 
 def tabulate(weights: Iterable[Weight], least_width: int = SPAN) -> Table | None:
     """None unless the kernels can read all of the weights, and read them alike."""
-    kinds, adapter_dtypes, entries, largest_rank = set(), set(), [], 0
+    kinds: set[tuple] = set()
+    adapter_dtypes, entries, largest_rank = set(), [], 0
     for data, scale, block, _, _, adapters in weights:
         if not (data.is_cpu and data.is_contiguous()):
             return None

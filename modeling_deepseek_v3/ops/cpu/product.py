@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
     address: int
     dtype: torch.dtype
-    count: int
+    length: int
     stride: int  # in bytes
 
 
@@ -41,21 +41,21 @@ def multiply(x: Rows, table: Table, groups: Groups, out: int, finish: Finish = F
     """Write contiguous rows at `out`, in the dtype of `x` unless `finish` says FP32. So is the `bias`."""
     (dtype, rows, width, block), entries, adapter, rank = table
     operand, stride = _packing(x.dtype, dtype, width)
-    packed, sides = reserve("packed", x.count * stride), 2 if finish is Finish.SWIGLU else 1
-    tasks = ceil_div(x.count, _ROWS_PER_PACKING_TASK)
-    _pack(tasks, 0, x.address, x.stride, x.count, width, packed, stride, dtype=x.dtype, operand=operand)
+    packed, sides = reserve("packed", x.length * stride), 2 if finish is Finish.SWIGLU else 1
+    tasks = ceil_div(x.length, _ROWS_PER_PACKING_TASK)
+    _pack(tasks, 0, x.address, x.stride, x.length, width, packed, stride, dtype=x.dtype, operand=operand)
 
     address, shrunk, threads = address_of(entries), 0, torch.get_num_threads()
     if adapter is not None:
         shrunk = reserve("shrunk", groups.pairs * sides * rank * 4)
-        stripes = min(threads, ceil_div(groups.pairs, groups.count))
+        stripes = min(threads, ceil_div(groups.pairs, groups.length))
         _shrink(
-            groups.count * sides * stripes, 0, address, groups.spans, groups.sources, x.address, x.stride, width,
+            groups.length * sides * stripes, 0, address, groups.spans, groups.sources, x.address, x.stride, width,
             shrunk, rank, sides, stripes, dtype=x.dtype, adapter=adapter,
         )  # fmt: skip
 
     # Where groups mix, one task takes a range of columns through all of them, in order.
-    groups_per_task, strands = (groups.count, 1) if finish is Finish.MIX else (1, groups.count)
+    groups_per_task, strands = (groups.length, 1) if finish is Finish.MIX else (1, groups.length)
     sums = reserve("sums", groups.mixed_rows * rows * 4) if finish is Finish.MIX else 0
     wanted = min(threads * _TASKS_PER_THREAD, ceil_div(groups.pairs * rows * width, _LEAST_TASK_WORK))
     chunk = round_up(ceil_div(rows, ceil_div(wanted, strands)), LANES)
@@ -165,7 +165,8 @@ def _dot(dtype: torch.dtype, a: Value, other_dtype: torch.dtype, b: Value, lengt
 
 
 def _finish(
-    kind: int, line: Value, height: Value, dtype: torch.dtype, out: Value, element: Value, gate: Value, bias: Value, row: Value
+    kind: int, line: Value, height: Value, dtype: torch.dtype, out: Value, element: Value, gate: Value, bias: Value,
+    row: Value,
 ) -> None:  # fmt: skip
     stored = dtype if kind in (Finish.STORE, Finish.SWIGLU) else torch.float32
     for offset, count in strips(height):

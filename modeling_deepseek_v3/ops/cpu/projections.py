@@ -34,7 +34,7 @@ def project(x: Tensor, table: Table, dtype: torch.dtype, bias: int = 0) -> Tenso
     finish = Finish.STORE if dtype == x.dtype else Finish.STORE_FP32
     for first, rows in _batches(x, table.layout.columns):
         target = out.data_ptr() + first * width * dtype.itemsize
-        multiply(rows, table, interleaved_groups(1, rows.count), target, finish, bias)
+        multiply(rows, table, interleaved_groups(1, rows.length), target, finish, bias)
     return out
 
 
@@ -45,7 +45,7 @@ def swiglu(x: Tensor, weights: SwiGLU) -> Tensor:
     x = x.contiguous()
     out = torch.empty_like(x)
     for first, rows in _batches(x, widen.layout.rows):
-        groups = interleaved_groups(1, rows.count)
+        groups = interleaved_groups(1, rows.length)
         multiply(_hidden(rows, widen, groups), narrow, groups, out.data_ptr() + first * rows.stride)
     return out
 
@@ -65,7 +65,7 @@ def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, Swi
     out, top_k = torch.empty_like(x), indices.shape[1]
     for first, rows in _batches(x, top_k * widen.layout.rows):
         chosen = indices.data_ptr() + first * top_k * 8, gates.data_ptr() + first * top_k * 4
-        outward, back = by_expert(*chosen, rows.count, top_k, tuple(weights))
+        outward, back = by_expert(*chosen, rows.length, top_k, tuple(weights))
         multiply(_hidden(rows, widen, outward), narrow, back, out.data_ptr() + first * rows.stride, Finish.MIX)
     return out
 

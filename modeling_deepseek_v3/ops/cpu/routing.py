@@ -31,8 +31,8 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> t
 
 @Kernel
 def _choose(
-    task: Value, scratch: Value, logits: Value, bias: Value, indices: Value, gates: Value, tokens: Value, experts: Value,
-    *, routing: Routing,
+    task: Value, scratch: Value, logits: Value, bias: Value, indices: Value, gates: Value, tokens: Value,
+    experts: Value, *, routing: Routing,
 ) -> None:  # fmt: skip
     scores, biased, eligible, strengths = (scratch + experts * (4 * part) for part in range(4))
     for token in loop(task * _TOKENS_PER_TASK, minimum((task + 1) * _TOKENS_PER_TASK, tokens)):

@@ -1,4 +1,4 @@
-"""The processor that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another, as for any Numba code."""
+"""The processor that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can name another."""
 
 import platform
 

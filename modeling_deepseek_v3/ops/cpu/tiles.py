@@ -174,7 +174,7 @@ def _decode(dtype: torch.dtype, address: Value, operand: torch.dtype, scale: Val
     vectors = split(load(dtype, address, lanes=2 * LANES))
     if scale is not None:
         vectors = [vector * scale for vector in vectors]
-    return [to_pairs(*vectors)] if operand == torch.bfloat16 else vectors
+    return [to_pairs(vectors[0], vectors[1])] if operand == torch.bfloat16 else vectors
 
 
 def _by_panels(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, tile: Value, panel: Value) -> None:

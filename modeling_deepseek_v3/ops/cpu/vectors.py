@@ -1,7 +1,7 @@
 """Vector arithmetic, and loading and storing each float format. Only the BF16 pairs are particular to a processor."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -161,7 +161,7 @@ def to_pairs(first: Value, second: Value, interleave: bool = False) -> Value:
 
 def fp8_to_pairs(address: Value) -> list[Value]:
     """64 e4m3 codes as two vectors of BF16, exactly, by looking up each result's two bytes."""
-    # Bytes are interleaved cheaply only within 16-byte lanes, so the codes are first put where that restores their order.
+    # Bytes interleave cheaply only within 16-byte lanes. This order of the codes makes up for that.
     words = load_bits(FP8, address, lanes=64).view(I64, 8)
     codes = shuffle(words, words, [0, 4, 1, 5, 2, 6, 3, 7]).view(I8, 64)
     low, high = (
@@ -218,18 +218,14 @@ def exp2(x: Value) -> Value:
 
 
 def outer_sums(
-    operand: torch.dtype,
-    sums: list[list[Variable]],
-    numbers: Callable[[int, Value], Value],
-    lines: Value,
-    stride: int,
-    steps: Integer,
-) -> None:
-    """sums[row] += Σ over steps of the word at numbers(row, step) × the vectors at lines + step × stride"""
+    operand: torch.dtype, sums: list[list[Variable]], steps: Integer, words: Value, word_strides: tuple[int, int],
+    lines: Value, stride: int,
+) -> None:  # fmt: skip
+    """sums[row] += Σ words[row, step] × lines[step], where a line is as many vectors as a row of sums"""
     for step in loop(0, steps):
         line = [read(lines + step * stride + index * VECTOR_BYTES, VECTOR) for index in range(len(sums[0]))]
         for row, own in enumerate(sums):
-            word = spread(read(numbers(row, step), F32))
+            word = spread(read(words + row * word_strides[0] + step * word_strides[1], F32))
             for vector, running in zip(line, own, strict=True):
                 running.set(multiply_add(operand, vector, word, running))
 
