@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from modeling_deepseek_v3.conversion.upcycling import upcycle
+from modeling_deepseek_v3.conversion import upcycle
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .measure import GB, print_table

@@ -23,7 +23,7 @@ from ..errors import ConfigError, UnsupportedError
 from ..ops import Weight
 from .encoding import encode
 from .output import published, write_folder
-from .source import CONFIG, locate, read_json, shard_paths
+from .source import CONFIG, fingerprint, locate, read_json, shard_paths
 
 _MODEL_TYPES = ("llama", "mistral")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -72,7 +72,7 @@ def upcycle(
         return [Weight(_rewrite(name, weights, target).contiguous())]
 
     entries = [encode(spec, fp8, partial(bands, spec.name)) for spec in expected_tensors(target)]
-    return write_folder(out, published(config, entries), folder, overwrite)
+    return write_folder(out, published(config, entries), folder, overwrite, f"upcycle {fingerprint(folder)} {config}")
 
 
 def _read_config(fields: Mapping[str, Any]) -> PreTrainedConfig:

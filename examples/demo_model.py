@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from modeling_deepseek_v3.conversion.upcycling import upcycle
+from modeling_deepseek_v3.conversion import upcycle
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path(__file__).resolve().parent.parent / "checkpoints" / "smollm2-135m-instruct-deepseek-v3-fp8"

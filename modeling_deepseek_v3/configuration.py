@@ -1,6 +1,7 @@
 """The model's config: stock's, with every published field honoured, and written back under its published name."""
 
 import copy
+import math
 from pathlib import Path
 from typing import Any, Self
 
@@ -80,12 +81,15 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
         for name in _FOREIGN_FIELDS:
             if getattr(self, name, None):
                 raise ConfigError(f"{name} is set, but DeepSeek-V3 has no such part")
+        for name, value in (vars(self) | self.rope_parameters).items():
+            if name in (*_FLOAT_FIELDS, *_FLOAT_ROPE_FIELDS) and not _is_amount(0 if value is None else value):
+                raise ConfigError(f"{name} is {value!r}, but must be a finite number, and not negative")
         self._check_rope()
 
     def _check_rope(self) -> None:
         rope = self.rope_parameters
         rope_type, theta = rope["rope_type"], rope["rope_theta"]
-        if type(theta) not in (int, float) or not theta > 0:
+        if not _is_amount(theta) or theta == 0:
             raise ConfigError(f"rope_theta is {theta!r}, but must be a positive number")
         if rope.get("partial_rotary_factor", 1) != 1 and rope_type != "proportional":
             raise ConfigError("partial_rotary_factor must be 1: qk_rope_head_dim sets the rotary width")
@@ -128,6 +132,10 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
     def to_diff_dict(self) -> dict[str, Any]:
         """What config.json holds."""
         return published_fields(super().to_diff_dict())
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf
 
 
 def as_dict(quantization: Any) -> dict[str, Any] | None:

@@ -37,7 +37,7 @@ class DeepseekV3PreTrainedModel(DistributedMixin):
             if module.e_score_correction_bias is not None:
                 initialization.zeros_(module.e_score_correction_bias)
         elif isinstance(module, Linear) and module.weight_scale_inv is not None:
-            if not getattr(module.weight, "_is_hf_initialized", False) and not module.weight.is_meta:
+            if not module.weight.is_meta:
                 drawn = torch.randn(module.weight.shape, device=module.weight.device) * std
                 module.set_weight(*ops.quantize(drawn, module.fp8.block, module.fp8.ue8m0), module.fp8)
         else:

@@ -125,7 +125,7 @@ def assign(
                     module.set_weight(tensor, scale.float(), precision.format)
             else:
                 _assign_plain(module, key, tensor, placeholder)
-            getattr(module, key)._is_hf_initialized = True
+            vars(module)["_is_hf_initialized"] = True  # or Transformers would draw its weights
     return missing
 
 

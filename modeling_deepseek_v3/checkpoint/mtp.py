@@ -41,7 +41,7 @@ class MtpMixin(PreTrainedModel):
         plain_config.quantization_config = None  # quantized weights cannot be trained
         with self.base_model.norm.weight.device:
             layer = MtpLayer(plain_config, self.config.num_hidden_layers + depth)
-        layer.apply(self._init_weights).to(self.dtype)
+        layer.apply(self._initialize_weights).to(self.dtype)
         for name, table in self._trunk_tables().items():
             layer.get_submodule(name).weight = table
         self._append_mtp(layer)

@@ -263,6 +263,13 @@ def test_only_a_new_head_is_initialized(fp8_folder, tmp_path):
     assert wider(IDS).logits.shape == (2, 5)
 
 
+def test_initializing_again_changes_nothing_that_was_loaded_or_added(model):
+    model.add_mtp()
+    before = copy.deepcopy(model.state_dict())
+    model.init_weights()
+    assert_same_bits(model.state_dict(), before)
+
+
 def test_a_single_file_in_a_subfolder(fp8_folder, tmp_path):
     (tmp_path / "fp8").mkdir()
     shutil.copy(fp8_folder / "config.json", tmp_path / "fp8")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -118,7 +117,6 @@ def test_a_failed_save_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be replaced there")
 def test_saving_copies_no_tensor(fp8_folder, tmp_path, monkeypatch):
     model, written = load(fp8_folder), {}
     monkeypatch.setattr(

@@ -1,6 +1,9 @@
 """What users do with any Transformers model."""
 
 import json
+import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,12 +48,9 @@ def scaled(output):
 
 def test_a_hook_on_any_module_is_honoured(model):
     plain = decode(model)
-    called = [name for name, _ in model.named_modules() if name not in ("", "model", "model.layers")]
-    for name in [
-        name
-        for name in called
-        if ".layers.2" not in name and not ("experts." in name and ".experts." in name and ".experts.0" not in name)
-    ]:
+    # Of the layers, a dense one and an MoE one; of the experts, the first.
+    skipped = re.compile(r"|model|model\.layers|model\.layers\.2.*|.*\.experts\.[1-9].*")
+    for name in [name for name, _ in model.named_modules() if not skipped.fullmatch(name)]:
         with model.get_submodule(name).register_forward_hook(lambda _, __, output: scaled(output)):
             hooked = decode(model)
             # A hook on every module rules out every fused path.
@@ -114,6 +114,15 @@ def test_streaming_gives_the_text_that_generate_returns(chat_folder):
     )
     assert ids.shape == (1, 15)
     assert "".join(streamer) == generator.tokenizer.decode(ids[0])
+
+
+def test_the_chat_example_takes_any_checkpoint(chat_folder, monkeypatch, capsys):
+    examples = Path(__file__).parents[2] / "examples"
+    monkeypatch.syspath_prepend(examples)
+    write_checkpoint(chat_folder, vocab_size=258)
+    monkeypatch.setattr("sys.argv", ["chat.py", str(chat_folder), "--max-new-tokens", "5"])
+    runpy.run_path(str(examples / "chat.py"), run_name="__main__")
+    assert re.search(r"\n5 tokens on .* tokens a second\n$", capsys.readouterr().out)
 
 
 def test_resized_embeddings_keep_the_old_logits(fp8_folder, model):

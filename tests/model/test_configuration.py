@@ -58,6 +58,9 @@ def test_published_spellings_load_with_no_warning(tmp_path, no_warnings, rope, l
         ("topk_group", 5),
         ("num_experts_per_tok", 5),
         ("qk_rope_head_dim", 15),
+        ("routed_scaling_factor", float("nan")),
+        ("routed_scaling_factor", float("inf")),
+        ("rms_norm_eps", -1e-6),
         ("rope_theta", 0),
         ("rope_theta", "10000"),
         ("partial_rotary_factor", 0.5),
@@ -75,7 +78,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(name, value):
 
 @pytest.mark.parametrize(
     ("rope", "named"),
-    [({"type": "mrope"}, "mrope"), ({"type": "yarn"}, "factor"), ({"factor": 4.0}, "rope_type")],
+    [
+        ({"type": "mrope"}, "mrope"),
+        ({"type": "yarn"}, "factor"),
+        ({"type": "yarn", "factor": "40"}, "factor"),
+        ({"factor": 4.0}, "rope_type"),
+    ],
 )
 def test_incomplete_rope_scaling_is_refused_by_name(rope, named):
     with pytest.raises(ConfigError, match=named):

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from modeling_deepseek_v3.conversion.upcycling import upcycle
+from modeling_deepseek_v3.conversion import upcycle
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
