@@ -37,7 +37,7 @@ from modeling_deepseek_v3.architecture import Architecture, Fp8Format
 from modeling_deepseek_v3.checkpoint.reading import DTYPE_NAMES
 from modeling_deepseek_v3.checkpoint.tensors import expected_tensors
 from modeling_deepseek_v3.layers.router import Router
-from modeling_deepseek_v3.placement.plan import block_of
+from modeling_deepseek_v3.placement.plan import block_of, owner_of
 from modeling_deepseek_v3.placement.planner import plan_placement
 
 V3 = shapes.V3 | {"quantization_config": Fp8Format().to_dict()}
@@ -109,23 +109,38 @@ def cached(shape: str = "lite") -> None:
     rows = []
     for fp8 in (True, False):
         models = [with_experts_on(device, shapes.checkpoint(shape, fp8)) for device in ("cpu", "disk")]
-        prompt = random_prompt(models[0], 16)
-        turns = [[decode_seconds(model, prompt) for model in models] for _ in range(6)][1:]
-        in_ram, on_disk = (1 / statistics.median(times) for times in zip(*turns, strict=True))
+        in_ram, on_disk = (1 / step for step in decode_in_turns(models, random_prompt(models[0], 16), turns=7))
         rows.append(["FP8" if fp8 else "BF16", f"{in_ram:.1f}", f"{on_disk:.1f}", f"{on_disk / in_ram:.0%}"])
     print_table(["Weights", '"cpu", tokens/s', '"disk", tokens/s', "Ratio"], rows)
 
 
 def stock(shape: str = "lite") -> None:
-    """Stock cannot split a layer's experts from each other, but it can offload them together."""
+    """Stock's own plans offload whole layers. A map that names only each layer's experts is its fastest."""
     folder = shapes.checkpoint(shape, fp8=False)
+    config = transformers.DeepseekV3Config.from_pretrained(folder)
     with torch.device("meta"):
-        empty = transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config.from_pretrained(folder))
-    owners = {name.rpartition(".")[0] for name in empty.state_dict()} | {"model.rotary_emb"}
-    device_map = {name: "disk" if name.endswith(".experts") else "cpu" for name in owners}
-    with tempfile.TemporaryDirectory(dir=shapes.CHECKPOINTS) as copy:
-        model = transformers.DeepseekV3ForCausalLM.from_pretrained(folder, device_map=device_map, offload_folder=copy)
-        print(f"Stock with its experts on disk: {1 / decode_seconds(model, random_prompt(model, 16), 12):.1f} tokens/s")
+        owners = {owner_of(name) for name in transformers.DeepseekV3ForCausalLM(config).state_dict()}
+    blocks = {block_of(name) for name in (*owners, "model.rotary_emb")}
+    maps = {
+        "MoE layers": {b.name: "disk" if (b.layer or 0) >= config.first_k_dense_replace else "cpu" for b in blocks},
+        "experts": {name: "disk" if name.endswith(".experts") else "cpu" for name in (*owners, "model.rotary_emb")},
+    }
+    ours = with_experts_on("disk", shapes.checkpoint(shape))
+    prompt, rows = random_prompt(ours, 16), []
+    for name, device_map in maps.items():
+        with tempfile.TemporaryDirectory(dir=shapes.CHECKPOINTS) as copy:
+            load = transformers.DeepseekV3ForCausalLM.from_pretrained
+            model = load(folder, device_map=device_map, offload_folder=copy)
+            os.sync()  # or writing its second copy would slow it
+            step, own_step = decode_in_turns([model, ours], prompt, turns=3)
+        rows.append([name, f"{1 / step:.1f}", f"{1 / own_step:.1f}", f"{step / own_step:.1f}×"])
+    print_table(["Stock has on disk", "Stock, tokens/s", "Ours, FP8", "Ratio"], rows)
+
+
+def decode_in_turns(models: list, prompt: torch.Tensor, turns: int) -> list[float]:
+    """Each model's median step. Taking turns exposes all alike to the drift of a shared machine."""
+    times = [[decode_seconds(model, prompt, tokens=16) for model in models] for _ in range(turns)]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
 
 
 def with_experts_on(device: str, folder: Path) -> DeepseekV3ForCausalLM:

@@ -34,7 +34,7 @@ class Experts(nn.ModuleList):
         fused: dict[torch.device, Fused] = {}
         called: dict[int, Callable[[Tensor], Tensor]] = {}
         # In training an expert without tokens takes part too, so that its gradient is zeros and not None.
-        trains = self.training and torch.is_grad_enabled()
+        trains = torch.is_grad_enabled() and (self.training or x.requires_grad)
         for index in range(len(self)) if trains else self._candidates(indices):
             if (expert := modules[str(index)]) is None:
                 continue
@@ -53,7 +53,7 @@ class Experts(nn.ModuleList):
             output = _run_together(x, indices, gates, fused)
         if called:
             rest = ops.reference.mix(x, indices, gates, called, lambda index, rows: called[index](rows))
-            for idle in sorted(called.keys() - _chosen(indices)) if trains else ():
+            for idle in sorted(called.keys() - _chosen(indices)) if trains and self.training else ():
                 rest = rest + called[idle](x[:0]).sum().to(rest)
             output = (output + rest).to(x.dtype)
         return output
