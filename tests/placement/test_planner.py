@@ -10,29 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, FineGrainedFP8Config
 
-from modeling_deepseek_v3.architecture import Fp8Format
+from benchmarks.placement import KIMI_K2, MACHINES, V3
 from modeling_deepseek_v3.errors import DeepseekV3Error, PlacementError
 from modeling_deepseek_v3.placement import mixin
 from modeling_deepseek_v3.placement.plan import HOST, block_of
 from modeling_deepseek_v3.placement.planner import STRATEGIES, plan_placement
 from tests.placement.splits import EXPERTS, load
 from tests.support import TINY
-
-V3 = {"quantization_config": Fp8Format().to_dict()}  # the defaults are V3's
-KIMI_K2 = V3 | {
-    "vocab_size": 163840,
-    "num_attention_heads": 64,
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 384,
-    "n_group": 1,
-    "topk_group": 1,
-}
-MACHINES = {
-    "8x80": dict.fromkeys(range(8), "80GB"),
-    "8x141": dict.fromkeys(range(8), "141GB"),
-    "24+1TB": {0: "24GB", "cpu": "1TB"},
-    "128+disk": {"cpu": "128GB"},
-}
 
 
 def assert_within_limits(plan):
@@ -55,7 +39,7 @@ def test_published_models_on_real_machines(config, experts, machine):
 
 
 def test_every_gpu_has_a_part_of_every_group_of_experts():
-    experts = plan_placement(V3, MACHINES["8x141"]).experts(30)
+    experts = plan_placement(V3, MACHINES["8 × 141 GB"]).experts(30)
     assert list(experts) == list(range(8))
     for held in experts.values():
         per_group = Counter(expert // 32 for expert in held)
@@ -104,11 +88,11 @@ def test_a_loaded_model_lies_as_planned(request, gpus, folder):
     placement = load(folder, dtype="auto", device_map="auto", max_memory=limits, context=32).placement()
     assert len(plan.usage) > 1
     assert placement.usage == plan.usage
-    assert placement.experts(2) == plan.experts(2)
+    assert load(folder, device_map=plan.device_map).placement().device_map == placement.device_map
 
 
 def test_the_table():
-    assert str(plan_placement(V3, MACHINES["24+1TB"])).splitlines() == [
+    assert str(plan_placement(V3, MACHINES["24 GB + 1 TB RAM"])).splitlines() == [
         "device   trunk  experts  expert bytes  reserved   limit",
         " GPU 0  19.1GB       18         793MB    4.11GB  24.0GB",
         "   cpu       -   14,830         653GB     973MB  1.00TB",
