@@ -40,10 +40,28 @@ MOONLIGHT = V3 | {
     "rope_scaling": None,
 }
 _WIDE = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32, "num_nextn_predict_layers": 0}
+_ODD = MOONLIGHT | {
+    "vocab_size": 20011,
+    "hidden_size": 1216,
+    "intermediate_size": 3000,
+    "moe_intermediate_size": 456,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 10,
+    "num_key_value_heads": 10,
+    "q_lora_rank": 392,
+    "kv_lora_rank": 320,
+    "qk_nope_head_dim": 80,
+    "qk_rope_head_dim": 48,
+    "v_head_dim": 96,
+    "n_routed_experts": 20,
+    "num_experts_per_tok": 3,
+}
 SHAPES = {
     "lite": MOONLIGHT | {"num_hidden_layers": 6, "vocab_size": 32768},
     "wide": V3 | _WIDE | {"vocab_size": 4096},
     "full-lite": MOONLIGHT,
+    "odd": _ODD,
+    "fine-grained": _ODD | {"moe_intermediate_size": 96, "n_routed_experts": 200, "num_experts_per_tok": 10},
 }
 
 _SHARD_BYTES = 2**31
