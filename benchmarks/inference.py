@@ -130,6 +130,7 @@ def long_prefill(models: Contestants) -> Iterator[Row]:
 def first_token(folder: Path, is_stock: bool) -> tuple[float, int]:
     """Seconds from `from_pretrained` to the first token, and the peak memory after a prompt that uses every expert."""
     model_class = transformers.DeepseekV3ForCausalLM if is_stock else AutoModelForCausalLM
+    transformers.logging.disable_progress_bar()
     start = time.perf_counter()
     model = model_class.from_pretrained(folder)
     prefill_seconds(model, SHORT_PROMPT, repeats=1)

@@ -1,6 +1,6 @@
 """Everything that users call, beside stock, on shapes and settings that no kernel was tuned for. Worst ratio first.
 
-    python -m benchmarks.sweep [--cases odd fp32 ...]
+python -m benchmarks.sweep [--cases odd fp32 ...]
 """
 
 import argparse
@@ -94,11 +94,14 @@ def start_up() -> list[tuple[str, float, float]]:
 
     def run(code: str, **environment: str) -> float:
         command = [sys.executable, "-c", code]
-        return seconds(lambda: subprocess.run(command, env=os.environ | environment, check=True, capture_output=True), 1, 0)
+        return seconds(
+            lambda: subprocess.run(command, env=os.environ | environment, check=True, capture_output=True), 1, 0
+        )
 
     def first_token(fp8: bool) -> str:
         load = f"AutoModelForCausalLM.from_pretrained({str(checkpoint('odd', fp8))!r})"
-        return f"import torch; from transformers import AutoModelForCausalLM; {load}.generate(torch.ones(1, 16).long(), max_new_tokens=2)"
+        generate = "generate(torch.ones(1, 16).long(), max_new_tokens=2)"
+        return f"import torch; from transformers import AutoModelForCausalLM; {load}.{generate}"
 
     ours, stock = "import modeling_deepseek_v3; " + first_token(True), run(first_token(False))
     with tempfile.TemporaryDirectory() as kernels:
@@ -119,7 +122,10 @@ def main() -> None:
         results += [(stock / ours, name, work, ours, stock) for work, ours, stock in measured]
     print_table(
         ("Case", "Work", "Ours, ms", "Stock, ms", "Ratio"),
-        [(name, work, f"{ours * 1e3:.1f}", f"{stock * 1e3:.1f}", f"{ratio:.1f}×") for ratio, name, work, ours, stock in sorted(results)],
+        [
+            (name, work, f"{ours * 1e3:.1f}", f"{stock * 1e3:.1f}", f"{ratio:.1f}×")
+            for ratio, name, work, ours, stock in sorted(results)
+        ],
     )
 
 

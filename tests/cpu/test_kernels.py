@@ -43,7 +43,7 @@ def feed_forward(hidden, width, dtype=FP8, rank=0):
 
 
 @pytest.mark.parametrize(("dtype", "stored"), [(BF16, FP8), (BF16, BF16), (FP32, FP8), (FP32, FP32), (FP16, FP16)])
-@given(seeds, token_counts, st.integers(1, 300), st.integers(128, 400) | st.just(2500), st.booleans())
+@given(seeds, token_counts, st.integers(1, 300), st.integers(1, 400) | st.just(2500), st.booleans())
 def test_linear(dtype, stored, seed, tokens, rows, columns, has_bias):
     torch.manual_seed(seed)
     x, w = torch.randn(tokens, columns).to(dtype), weight(rows, columns, stored, block=(1 + seed % 128, 128))
@@ -73,7 +73,7 @@ def test_a_token_gets_the_same_bits_alone_and_among_a_few(stored):
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [(BF16, 0), (FP32, 0), (FP32, 5), (FP32, 24)])
-@given(seeds, token_counts, st.integers(128, 300))
+@given(seeds, token_counts, st.integers(20, 300))
 def test_swiglu(dtype, rank, seed, tokens, width):
     torch.manual_seed(seed)
     x, weights = torch.randn(1, tokens, 144).to(dtype), feed_forward(144, width, rank=rank)
@@ -137,18 +137,25 @@ def test_long_inputs_go_through_in_batches(monkeypatch):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: weight(70, 96),
         lambda: weight(70, 160, block=(32, 32)),
         lambda: Weight(torch.randn(160, 70).T),
         lambda: (w := weight(70, 160, rank=3))._replace(adapters=w.adapters * 2),
     ],
-    ids=["narrow", "small blocks", "transposed", "two adapters"],
+    ids=["small blocks", "transposed", "two adapters"],
 )
 def test_linear_falls_back_on_what_it_cannot_read(make):
     torch.manual_seed(0)
     w = make()
     x = torch.randn(3, w.data.shape[1])
     assert_close(cpu.linear(x, w), reference.linear(x.double(), w), 5e-6)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_narrow_matrix_is_read_within_its_bounds(tokens):
+    torch.manual_seed(0)
+    memory = torch.full((3, 30, 20), torch.nan)
+    x, w = torch.randn(tokens, 20), Weight(memory[1].normal_())
+    assert_close(cpu.linear(x, w), reference.linear(x.double(), w), TOLERANCE[FP32])
 
 
 def test_a_wrong_shape_falls_back_to_an_error():

@@ -44,7 +44,7 @@ _LEFT_BYTES, _RIGHT_BYTES, _SUMS_BYTES = (
 
 
 def grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor, transposed: bool = False) -> Tensor:
-    table, edges = tabulate(weights.values(), least_width=1), bounds.tolist()
+    table, edges = tabulate(weights.values()), bounds.tolist()
     if (
         table is None
         or x.shape[1] != (table.layout.rows if transposed else table.layout.columns)
@@ -52,7 +52,7 @@ def grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor, tra
     ):
         return reference.grouped_linear(x, weights, bounds, transposed)
     ranges, (_, rows, columns, _) = [(edges[group], edges[group + 1]) for group in weights], table.layout
-    if not transposed and columns < SPAN:  # an adapter's second matrix
+    if not transposed and columns <= SPAN // 4:  # an adapter's second matrix, whose spans would be mostly padding
         turned = {
             group: Weight(reference.dequantize(weight, x.dtype).T.contiguous()) for group, weight in weights.items()
         }

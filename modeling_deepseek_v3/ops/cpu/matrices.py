@@ -35,7 +35,7 @@ class Table(NamedTuple):
     rank: int  # the largest
 
 
-def tabulate(weights: Iterable[Weight], least_width: int = SPAN) -> Table | None:
+def tabulate(weights: Iterable[Weight]) -> Table | None:
     """None unless the kernels can read all of the weights, and read them alike."""
     kinds: set[tuple] = set()
     adapter_dtypes, entries, largest_rank = set(), [], 0
@@ -65,7 +65,7 @@ def tabulate(weights: Iterable[Weight], least_width: int = SPAN) -> Table | None
     if len(kinds) != 1 or len(adapter_dtypes) > 1 or not adapter_dtypes.issubset(FLOATS):
         return None
     layout = _layout(*kinds.pop())
-    if layout is None or layout.columns < least_width:
+    if layout is None:
         return None
     return Table(layout, b"".join(entries), adapter_dtypes.pop() if adapter_dtypes else None, largest_rank)
 
@@ -94,7 +94,7 @@ def _layout(
         readable = dtype in FLOATS
     else:
         readable = (dtype, scale_dtype, scales, block[1]) == (FP8, torch.float32, scale_shape(shape, block), SPAN)
-    return Layout(dtype, shape[0], shape[1], block) if readable else None
+    return Layout(dtype, shape[0], shape[1], block) if readable and all(shape) else None
 
 
 class Entry:

@@ -11,7 +11,7 @@ from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum
 from .launch import Kernel, address_of, reserve
 from .matrices import Entry, Table
 from .target import CACHE_LINE, LANES, operand_dtype
-from .tiles import PANEL_BYTES, SPAN, TILE_BYTES, TILE_TOKENS, Tokens, multiply_tile, tile_shape
+from .tiles import SCRATCH_BYTES, SPAN, TILE_BYTES, TILE_TOKENS, Tokens, multiply_tile, tile_shape
 from .vectors import LOG2_E, VECTOR, clear, copy, exp2, filled, fma, load, spread, store, strips, total
 
 _ROWS_PER_PACKING_TASK = 32
@@ -60,7 +60,7 @@ def multiply(x: Rows, table: Table, groups: Groups, out: int, finish: Finish = F
     wanted = min(threads * _TASKS_PER_THREAD, ceil_div(groups.pairs * rows * width, _LEAST_TASK_WORK))
     chunk = round_up(ceil_div(rows, ceil_div(wanted, strands)), LANES)
     _multiply(
-        strands * ceil_div(rows, chunk), PANEL_BYTES + 2 * TILE_BYTES, address, rows, width, block[0], chunk,
+        strands * ceil_div(rows, chunk), SCRATCH_BYTES + 2 * TILE_BYTES, address, rows, width, block[0], chunk,
         groups_per_task, groups.spans, groups.sources, groups.targets, groups.gates, packed, stride, shrunk, rank,
         out, bias, sums, groups.mixed_rows, finish, dtype=x.dtype, weight=dtype, operand=operand, adapter=adapter,
     )  # fmt: skip
@@ -110,7 +110,7 @@ def _multiply(
     shrunk: Value, largest_rank: Value, out: Value, bias: Value, sums: Value, mixed_rows: Value, finish: Value,
     *, dtype: torch.dtype, weight: torch.dtype, operand: torch.dtype, adapter: torch.dtype | None,
 ) -> None:  # fmt: skip
-    chunks, tiles = ceil_div(rows, chunk), scratch + PANEL_BYTES
+    chunks, tiles = ceil_div(rows, chunk), scratch + SCRATCH_BYTES
     top, first_group = task % chunks * chunk, task // chunks * groups_per_task
     bottom, sides = minimum(top + chunk, rows), finish.equals(int(Finish.SWIGLU)).cast("zext", task.llvm.type) + 1
     for row in loop(0, mixed_rows):

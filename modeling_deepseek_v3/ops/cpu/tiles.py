@@ -4,7 +4,7 @@ Lanes run along the inner axis of both operands, so neither is ever transposed. 
 last span is read as the whole span that ends with the row, and the packed tokens hold zeros where the two overlap.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,8 @@ from .vectors import (
     FP8,
     FP8_GAIN,
     VECTOR,
+    clear,
+    copy,
     filled,
     fma,
     fp8_to_pairs,
@@ -53,7 +55,8 @@ _PREFETCH_BYTES = 8192  # in flight over all the streams
 
 # For more tokens, a panel of weights is decoded once into the first-level cache.
 _PANEL_ROWS, _PANEL_TOKENS = REGISTERS // 4, 3
-PANEL_BYTES = _PANEL_ROWS * 4096
+_PANEL_BYTES = _PANEL_ROWS * 4096
+SCRATCH_BYTES = _PANEL_BYTES + 2 * SPAN * 4
 _PANELLED_ROWS = 128
 
 
@@ -79,11 +82,21 @@ class Matrix:
     scales: Value
     width: Value
     block_height: Value
+    head: Value | None = None  # a copy of its start with zeros before it, for a matrix narrower than a span
 
     def row(self, index: Value) -> tuple[Value, Value]:
         """The addresses of a row, and of its scales."""
         scales = self.scales + index // self.block_height * ceil_div(self.width, SPAN) * 4
-        return self.data + index * self.width * self.dtype.itemsize, scales
+        data = self.data if self.head is None else where((index + 1) * self.width < SPAN, self.head, self.data)
+        return data + index * self.width * self.dtype.itemsize, scales
+
+    def with_head(self, rows: Value, scratch: Value) -> "Matrix":
+        """The span that ends with one of the first rows of a narrow matrix would begin outside it."""
+        head = scratch + SPAN * self.dtype.itemsize
+        with when(self.width < SPAN):
+            clear(scratch, SPAN * self.dtype.itemsize // 4)
+            copy(self.dtype, self.data, self.dtype, head, minimum(rows * self.width, SPAN))
+        return replace(self, head=head)
 
     def span(self, column: Value) -> tuple[Value, Value]:
         """Where the span that stands for `column` lies in a row, and in its scales."""
@@ -104,12 +117,13 @@ class Tokens:
         return self.data + item(self.indices, index) * self.stride
 
 
-def multiply_tile(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, tile: Value, panel: Value) -> None:
+def multiply_tile(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, tile: Value, scratch: Value) -> None:
     """tile[token, row] = Σ token × matrix[first + row], in FP32."""
+    matrix = matrix.with_head(first + rows, scratch + _PANEL_BYTES)
     for count in cases(tokens.count, range(1, FEW_TOKENS + 1)):
         _stream(matrix, first, rows, tokens, count, tile)
     with when(tokens.count > FEW_TOKENS):
-        _by_panels(matrix, first, rows, tokens, tile, panel)
+        _by_panels(matrix, first, rows, tokens, tile, scratch)
 
 
 def _stream(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, count: int, tile: Value) -> None:
@@ -180,7 +194,7 @@ def _decode(dtype: torch.dtype, address: Value, operand: torch.dtype, scale: Val
 def _by_panels(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, tile: Value, panel: Value) -> None:
     size = tokens.dtype.itemsize
     padded = round_up(matrix.width, SPAN)
-    passes = ceil_div(padded, PANEL_BYTES // _PANEL_ROWS // size)
+    passes = ceil_div(padded, _PANEL_BYTES // _PANEL_ROWS // size)
     depth = round_up(ceil_div(padded, passes), SPAN)
     for left in loop(0, padded, depth):
         right = minimum(left + depth, padded)
