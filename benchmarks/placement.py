@@ -92,17 +92,18 @@ def cold(shape: str = "full-lite", tokens: int = 3) -> None:
     generate(with_experts_on("disk", folder), 1, tokens)  # so that loading the kernels is not counted
     rows = []
     for seed in range(1, 4):
-        drop_from_cache(folder)
-        disk_speed = direct_read_speed(sorted(folder.glob("*.safetensors"))[seed - 1])
         read, took, chosen = cold_generation(folder, tokens, seed)
+        disk_speed = direct_read_speed(sorted(folder.glob("*.safetensors"))[seed - 1])
         speeds = f"{read / took / GB:.2f} GB/s", f"{disk_speed / GB:.2f} GB/s", f"{read / took / disk_speed:.0%}"
         rows.append([f"{chosen / GB:.2f} GB", f"{read / chosen:.3f}×", *speeds])
     print_table(["Chosen experts", "Read", "Speed", "Disk", "Share"], rows)
 
     model = DeepseekV3ForCausalLM.from_pretrained(folder, device_map="auto")
     print(model.placement())
-    step = decode_seconds(model, random_prompt(model, 64), tokens=16)
-    print(f"After a prompt of 64 tokens: {1 / step:.1f} tokens/s")
+    generate(model, seed=0, tokens=1, length=64)  # reaches nearly every expert, and so overfills RAM
+    before = bytes_read()
+    took = seconds(lambda: generate(model, seed=4, tokens=16), repeats=1, warmups=0)
+    print(f"With RAM full: {16 / took:.1f} tokens/s, reading {(bytes_read() - before) / 16 / GB:.2f} GB a token")
 
 
 def cached(shape: str = "lite") -> None:
@@ -149,8 +150,8 @@ def with_experts_on(device: str, folder: Path) -> DeepseekV3ForCausalLM:
     return DeepseekV3ForCausalLM.from_pretrained(folder, device_map={"": "cpu"} | dict.fromkeys(experts, device))
 
 
-def generate(model: DeepseekV3ForCausalLM, seed: int, tokens: int) -> None:
-    model.generate(random_prompt(model, 1, seed=seed), max_new_tokens=tokens)
+def generate(model: DeepseekV3ForCausalLM, seed: int, tokens: int, length: int = 1) -> None:
+    model.generate(random_prompt(model, length, seed=seed), max_new_tokens=tokens)
 
 
 def cold_generation(folder: Path, tokens: int, seed: int) -> tuple[int, float, int]:
@@ -159,6 +160,7 @@ def cold_generation(folder: Path, tokens: int, seed: int) -> tuple[int, float, i
     for name, weight in model.named_parameters():
         if block_of(name).expert is None:
             weight.detach().view(torch.uint8).max()  # the trunk belongs in RAM, and is not what is measured
+    drop_from_cache(folder)
     before = bytes_read()
     took = seconds(lambda: generate(model, seed, tokens), repeats=1, warmups=0)
     read = bytes_read() - before
@@ -177,7 +179,8 @@ def bytes_read() -> int:
 
 
 def drop_from_cache(folder: Path) -> None:
-    gc.collect()  # pages that a model still maps would stay
+    """All but the pages that a live model has used."""
+    gc.collect()
     for path in folder.glob("*.safetensors"):
         with path.open("rb") as file:
             os.fsync(file.fileno())

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-_READERS = 8
+_READERS = 24  # one for each matrix of the experts that a token of V3 chooses
 _PAGEMAP_ENTRY = 8  # bytes for each page; the top bit says that it is present
 
 
