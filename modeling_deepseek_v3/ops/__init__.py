@@ -115,8 +115,13 @@ def _pick(x: Tensor, *others: Tensor) -> ModuleType:
 
 
 def _trains(weights: Iterable[Weight], *tensors: Tensor) -> bool:
-    """Whether a gradient will be needed. Kernels give none."""
-    return torch.is_grad_enabled() and (
-        any(tensor.requires_grad for tensor in tensors)
-        or any(tensor.requires_grad for weight in weights for tensor in weight.tensors())
-    )
+    """Whether a gradient or dropout will be needed. Kernels give neither."""
+    has_grad = torch.is_grad_enabled()
+    if has_grad and any(tensor.requires_grad for tensor in tensors):
+        return True
+    for weight in weights:
+        if has_grad and any(tensor.requires_grad for tensor in weight.tensors()):
+            return True
+        if weight.adapters and any(adapter.dropout for adapter in weight.adapters):
+            return True
+    return False

@@ -1,1 +1,27 @@
-"""Triton kernels."""
+"""Triton kernels for NVIDIA GPUs, behind the functions of `reference`. None of them waits for the device."""
+
+from ..reference import quantize
+from .attention import absorbed_attention, expanded_attention
+from .gradients import grouped_linear, grouped_outer
+from .matrices import dequantize
+from .norm import add_rms_norm, rms_norm
+from .projections import linear, swiglu
+from .rope import rope_and_store
+from .routed import experts
+from .routing import route
+
+__all__ = [
+    "absorbed_attention",
+    "add_rms_norm",
+    "dequantize",
+    "expanded_attention",
+    "experts",
+    "grouped_linear",
+    "grouped_outer",
+    "linear",
+    "quantize",
+    "rms_norm",
+    "rope_and_store",
+    "route",
+    "swiglu",
+]
