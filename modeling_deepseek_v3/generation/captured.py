@@ -1,5 +1,204 @@
-from transformers import GenerationMixin
+"""`generate` replays its decode step: the host runs none of the model's Python, and on a GPU never waits for it."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Self
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.cache_utils import Cache, StaticLayer
+
+from .. import ops
+from ..layers.cache import GrowingLayer, is_plain
+from .fingerprint import fingerprint
+from .graphs import CAPTURES, Graph
+from .workspace import Workspace
+
+MOST_QUERIES = 8
+# Steps of a form that run plainly before it is captured. A recording costs as much as several, and saves less.
+PLAIN_STEPS = {"cuda": 0, "cpu": 8}
+# A larger workspace is freed with its cache. Beside a prompt that fills it, a new capture costs little.
+_MOST_KEPT_BYTES = 2**28
+_CONSTANTS = (bool, int, float, str, type(None))
 
 
-class CapturedDecodeMixin(GenerationMixin):
-    pass
+@dataclass
+class _Captures:
+    """What a model keeps between calls of `generate`, for as long as its fingerprint holds."""
+
+    fingerprint: list[object]
+    steps: Counter[Hashable] = field(default_factory=Counter)
+    unrepeatable: set[Hashable] = field(default_factory=set)
+    in_use: WeakKeyDictionary[Cache, dict[range, Workspace]] = field(default_factory=WeakKeyDictionary)
+    kept: dict[range, Workspace] = field(default_factory=dict)
+
+
+# Not on the model, which must stay fit to copy and pickle.
+_captures: WeakKeyDictionary[Any, _Captures] = WeakKeyDictionary()
+_runners: WeakSet["StepRunner"] = WeakSet()
+_lock = threading.RLock()
+
+
+class StepRunner:
+    """Runs the steps of one call of `generate`. Each is replayed if it can be, and else called."""
+
+    def __init__(self, captures: _Captures, device: torch.device) -> None:
+        self.captures, self.device, self.thread = captures, device, threading.get_ident()
+        with _lock:
+            _runners.add(self)
+
+    def __call__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        cache: Any,
+        layers: range,
+        attention_mask: Tensor | None = None,
+        **inputs: Any,
+    ) -> Any:
+        """`function(cache=cache, attention_mask=attention_mask, **inputs)`.
+
+        It must append to each of these layers of the cache as many positions as its first input, (B, Q, ...), has.
+        """
+        filled = _filled_layers(cache, layers)
+        form = self._form(filled, attention_mask, inputs)
+        if form is None or not self._is_due(key := (name, attention_mask is None, form)):
+            return function(cache=cache, attention_mask=attention_mask, **inputs)
+
+        length, queries = filled[layers[0]].get_seq_length(), _first_tensor(inputs).shape[1]
+        workspace = self._workspace(cache, layers, filled, length + queries if isinstance(length, int) else 0)
+        workspace.prepare(length, attention_mask)
+        if (graph := workspace.graphs.get(key)) is not None:
+            graph.run(inputs)
+        elif (graph := self._capture(workspace, key, function, inputs, attention_mask is not None)) is None:
+            return function(cache=cache, attention_mask=attention_mask, **inputs)
+        _advance(filled, length, queries)
+        return graph.outputs(cache)
+
+    def _is_due(self, key: Hashable) -> bool:
+        self.captures.steps[key] += 1
+        return self.captures.steps[key] > PLAIN_STEPS[self.device.type] and key not in self.captures.unrepeatable
+
+    def _capture(self, workspace: Workspace, key: Hashable, *step: Any) -> Graph | None:
+        with _lock:
+            # While a CUDA graph is captured, PyTorch refuses to draw random numbers for any other thread.
+            if self.device.type == "cuda" and any(runner.thread != self.thread for runner in _runners):
+                return None
+            graph = workspace.capture(*step)
+        if graph.replay is None:
+            self.captures.unrepeatable.add(key)
+        else:
+            workspace.graphs[key] = graph
+        return graph
+
+    def _form(self, layers: dict[int, Any], mask: Tensor | None, inputs: dict[str, Any]) -> Hashable | None:
+        """What tells one graph from another, or None for a step that is left to the plain call and its checks."""
+        if not layers:
+            return None
+        first, (batch, queries) = next(iter(layers.values())), _first_tensor(inputs).shape[:2]
+        if queries > MOST_QUERIES or batch != len(first.keys) or first.keys.device != self.device:
+            return None
+        end = first.keys.shape[2] + queries if type(first) is GrowingLayer else 0
+        # A full cache is an error. On a GPU the kernel raises it, since reading the length would mean waiting.
+        if type(first) is StaticLayer and first.keys.is_cpu and first.get_seq_length() + queries > first.max_cache_len:
+            return None
+        if mask is not None and (mask.ndim != 2 or len(mask) != batch or mask.shape[1] < end):
+            return None
+        if not all(isinstance(value, (Tensor, *_CONSTANTS)) for value in inputs.values()):
+            return None
+        return tuple((name, (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x) for name, x in inputs.items())
+
+    def _workspace(self, cache: Cache, indices: range, layers: dict[int, Any], end: int) -> Workspace:
+        own, kept = self.captures.in_use.setdefault(cache, {}), self.captures.kept
+        if indices not in own or not own[indices].holds(layers, end):
+            own.pop(indices, None)
+            with _lock:
+                if indices in kept and kept[indices].lend_to(layers, end):
+                    own[indices] = kept[indices]
+                else:
+                    kept.pop(indices, None)
+                    own[indices] = workspace = Workspace(layers, end)
+                    if not workspace.is_static and workspace.nbytes <= _MOST_KEPT_BYTES:
+                        kept[indices] = workspace
+        return own[indices]
+
+
+def _filled_layers(cache: Any, indices: range) -> dict[int, Any]:
+    """The layers, if they are of one kind and length and a kernel may write to them. Else none."""
+    if not is_plain(cache) or indices.stop > len(cache.layers):
+        return {}
+    layers, first = {index: cache.layers[index] for index in indices}, cache.layers[indices[0]]
+    if type(first) not in (GrowingLayer, StaticLayer) or not first.is_initialized or not first.keys.numel():
+        return {}
+    kind, shape = type(first), first.keys.shape
+    is_alike = all(type(x) is kind and x.is_initialized and x.keys.shape == shape for x in layers.values())
+    return layers if is_alike else {}
+
+
+def _first_tensor(inputs: dict[str, Any]) -> Tensor:
+    return next(value for value in inputs.values() if isinstance(value, Tensor))
+
+
+def _advance(layers: dict[int, Any], length: int | Tensor, queries: int) -> None:
+    if isinstance(length, Tensor):
+        torch._foreach_add_([layer.cumulative_length for layer in layers.values()], queries)
+    else:
+        for layer in layers.values():
+            layer.resize(length + queries)
+
+
+def _call_plainly(name: str, function: Callable[..., Any], cache: Any, layers: range, **inputs: Any) -> Any:
+    return function(cache=cache, **inputs)
+
+
+class CapturedDecodeMixin(PreTrainedModel, GenerationMixin):
+    """Takes the place of Transformers' automatic `torch.compile`, which a `compile_config` still asks for.
+
+    Its loops then also check for the end one step late, so that on a GPU the next step is always queued.
+    """
+
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
+        config = generation_config  # this call's own copy: its `compile_config` carries the runner
+        if isinstance(config.compile_config, StepRunner):
+            return True
+        if config.compile_config is not None:
+            return super()._valid_auto_compile_criteria(model_kwargs, config)
+        # An assistant is called anew for every few tokens, too often to take its fingerprint.
+        if config.disable_compile or config.output_attentions or config.is_assistant:
+            return False
+        if not is_plain(model_kwargs.get("cache")):
+            return False
+        if not self._runs_on_kernels() or (facts := fingerprint(self)) is None:
+            _captures.pop(self, None)
+            return False
+        with _lock:
+            if self not in _captures or _captures[self].fingerprint != facts:
+                _captures[self] = _Captures(facts)
+            config.compile_config = StepRunner(_captures[self], self.device)
+        return True
+
+    def _runs_on_kernels(self) -> bool:
+        device = self.device.type
+        has_kernels = device in CAPTURES and ops.backend(self.get_input_embeddings().weight) is not ops.reference
+        return has_kernels and not (torch.is_autocast_enabled(device) or self.config.output_attentions)
+
+    def get_compiled_call(self, compile_config: Any) -> Callable[..., Any]:
+        if not isinstance(compile_config, StepRunner):
+            return super().get_compiled_call(compile_config)
+        layers = range(self.config.num_hidden_layers)
+        return lambda cache=None, **inputs: compile_config("model", self, cache, layers, **inputs)
+
+    def step_runner(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> Callable[..., Any]:
+        """What runs a step of one's own in this call of `generate`: a `StepRunner`, or a plain call of its form."""
+        self._valid_auto_compile_criteria(model_kwargs, generation_config)
+        runner = generation_config.compile_config
+        return runner if isinstance(runner, StepRunner) else _call_plainly
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """`model.cpu()` leaves nothing on the GPU."""
+        _captures.pop(self, None)
+        return super()._apply(*args, **kwargs)

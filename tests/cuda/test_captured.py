@@ -1,0 +1,314 @@
+"""The replayed decode step. A CPU recording stands in for a CUDA graph: it too repeats work on fixed tensors."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
+
+from modeling_deepseek_v3.generation import captured, graphs, workspace
+from modeling_deepseek_v3.layers import cache as cache_module
+from modeling_deepseek_v3.ops import recording
+from tests.support import assert_close, token_ids, write_checkpoint
+
+
+@pytest.fixture(autouse=True)
+def counts(monkeypatch):
+    """Capture at once, as on a GPU, and count captures and replays."""
+    counter, record = Counter(), graphs.CAPTURES["cpu"]
+
+    def capture(step, device):
+        step()  # a GPU warms up
+        outputs, replay = record(step, device)
+        assert replay is not None, "the step read a value on the host"
+        counter["captures"] += 1
+        return outputs, lambda: (counter.update(["replays"]), replay())
+
+    monkeypatch.setitem(captured.PLAIN_STEPS, "cpu", 0)
+    monkeypatch.setitem(graphs.CAPTURES, "cpu", capture)
+    return counter
+
+
+def generate(model, prompt, tokens=5, **options):
+    torch.manual_seed(0)
+    options = {"attention_mask": torch.ones_like(prompt), "output_logits": True} | options
+    return model.generate(input_ids=prompt, max_new_tokens=tokens, return_dict_in_generate=True, **options)
+
+
+def assert_as_uncaptured(model, prompt, tokens=5, **options):
+    actual, expected = (generate(model, prompt, tokens, disable_compile=off, **options) for off in (False, True))
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_close(torch.stack(actual.logits), torch.stack(expected.logits), 1e-5)
+    return actual, expected
+
+
+def left_padding(prompt):
+    return (torch.arange(prompt.shape[1]) >= 2 * torch.arange(len(prompt))[:, None]).long()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"do_sample": True}, {"cache_implementation": "static"}, {"prefill_chunk_size": 9}],
+    ids=lambda options: next(iter(options), "greedy"),
+)
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_generate_replays_its_step(model, counts, options, is_padded):
+    prompt = token_ids(3, 18)
+    padding = {"attention_mask": left_padding(prompt)} if is_padded else {}
+    actual, expected = assert_as_uncaptured(model, prompt, **options, **padding)
+    assert counts == {"captures": 1, "replays": 3}
+    assert actual.cache.get_seq_length() == 22
+    assert_close(actual.cache.layers[2].keys[:, :, 4:22], expected.cache.layers[2].keys[:, :, 4:22], 1e-5)
+
+
+def test_a_recording_waits_for_a_few_plain_steps(model, counts, monkeypatch):
+    monkeypatch.setitem(captured.PLAIN_STEPS, "cpu", 2)
+    assert_as_uncaptured(model, token_ids(1, 4), tokens=6)
+    assert counts == {"captures": 1, "replays": 2}
+
+
+def test_a_step_that_cannot_be_repeated_is_tried_once(model, monkeypatch):
+    tries = []
+    monkeypatch.setitem(graphs.CAPTURES, "cpu", lambda step, _: (step(), tries.append(1)))
+    assert_as_uncaptured(model, token_ids(1, 4))
+    assert tries == [1]
+
+
+def test_the_context_outgrows_its_buffers(model, counts, monkeypatch):
+    monkeypatch.setattr(workspace, "_LEAST_TOKENS", 0)
+    monkeypatch.setattr(workspace, "capacity_for", lambda length: length + 3)
+    prompt = token_ids(2, 6)
+    assert_as_uncaptured(model, prompt, tokens=12, attention_mask=left_padding(prompt))
+    assert counts == {"captures": 3, "replays": 8}
+
+
+def test_a_later_call_reuses_the_graph_until_the_batch_changes(model, counts):
+    for batch, length, captures in [(2, 30, 1), (2, 5, 1), (3, 5, 2), (3, 9, 2)]:
+        prompt = token_ids(batch, length, seed=length)
+        assert_as_uncaptured(model, prompt, attention_mask=left_padding(prompt))
+        assert counts["captures"] == captures
+
+
+def test_keys_that_a_user_still_holds_are_never_overwritten(model):
+    keys = generate(model, token_ids(1, 6)).cache.layers[1].keys[0]
+    before = keys.clone()
+    assert_as_uncaptured(model, token_ids(1, 6, seed=1))
+    assert torch.equal(keys, before)
+
+
+@pytest.mark.parametrize("make", [DynamicCache, lambda config: StaticCache(config, 40)], ids=["dynamic", "static"])
+def test_conversations_take_turns_with_caches_of_their_own(model, counts, make):
+    def converse(**options):
+        caches, texts = [make(config=model.config) for _ in range(2)], [token_ids(1, 5, seed) for seed in range(2)]
+        for turn in (0, 1, 0, 1):
+            prompt = torch.cat([texts[turn], token_ids(1, 3, turn)], 1)
+            texts[turn] = generate(model, prompt, 4, cache=caches[turn], **options).sequences
+        caches[0] = copy.deepcopy(caches[0])
+        return torch.cat([*texts, generate(model, texts[0], 3, cache=caches[0], **options).sequences], 1)
+
+    assert torch.equal(converse(), converse(disable_compile=True))
+    assert counts["captures"] == 3
+
+
+def test_a_full_static_cache_is_an_error(model):
+    with pytest.raises((IndexError, ValueError, RuntimeError)):
+        generate(model, token_ids(1, 6), cache=StaticCache(model.config, 8))
+
+
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 3}, {"use_mtp": True, "num_mtp_drafts": 2}], ids=str)
+def test_steps_of_several_queries_and_rejected_drafts(model, counts, options):
+    prompt = token_ids(1, 60) % 4
+    expected = generate(model, prompt, 12, disable_compile=True).sequences
+    assert torch.equal(generate(model, prompt, 12, **options).sequences, expected)
+    assert counts["replays"] > 2
+
+
+def test_hidden_states_are_copies_and_their_hooks_do_not_end_capture(model, counts):
+    actual, expected = assert_as_uncaptured(model, token_ids(1, 4), output_hidden_states=True)
+    assert_close(*(torch.stack([step[1] for step in out.hidden_states[1:]]) for out in (actual, expected)), 1e-5)
+    assert_as_uncaptured(model, token_ids(1, 4))
+    assert counts["captures"] == 2
+
+
+def replace_experts(model):
+    for expert in model.model.layers[1].mlp.experts:
+        expert.up_proj.set_weight(expert.gate_proj.weight.clone(), expert.gate_proj.weight_scale_inv)
+
+
+def swap_data(model):
+    model.model.norm.weight.data = torch.randn_like(model.model.norm.weight)
+
+
+CHANGES = {
+    "in place": (lambda model: model.lm_head.weight.data.neg_(), 1),
+    "router bias": (lambda model: model.model.layers[1].mlp.gate.e_score_correction_bias.normal_(), 1),
+    "new experts": (replace_experts, 2),
+    "new data": (swap_data, 2),
+    "a setting": (lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0), 2),
+    "fewer layers": (lambda model: setattr(model.config, "num_hidden_layers", 2), 2),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_of_the_model_shows(model, counts, name):
+    change, captures = CHANGES[name]
+    before = generate(model, token_ids(1, 4)).logits[-1]
+    change(model)
+    assert not torch.allclose(assert_as_uncaptured(model, token_ids(1, 4))[0].logits[-1], before)
+    assert counts["captures"] == captures
+
+
+def test_adapters_are_added_scaled_switched_and_merged(model, counts):
+    def lora(rank):
+        return peft.LoraConfig(
+            r=rank, target_modules=["gate_proj", "up_proj", "down_proj", "kv_b_proj"], init_lora_weights=False
+        )
+
+    seen = [generate(model, token_ids(1, 4), 3).logits[-1]]
+
+    def check(model):
+        seen.append(assert_as_uncaptured(model, token_ids(1, 4), 3)[0].logits[-1])
+        assert counts["captures"] == len(seen)
+        return not torch.allclose(seen[-1], seen[-2], atol=1e-3)
+
+    adapted = peft.get_peft_model(model, lora(2)).eval()
+    assert check(adapted)
+    with peft.helpers.rescale_adapter_scale(adapted, 0.5):
+        assert check(adapted)
+    with adapted.disable_adapter():
+        assert check(adapted)
+    adapted.add_adapter("other", lora(3))
+    adapted.eval().set_adapter("other")
+    assert check(adapted)
+    assert not check(adapted.merge_and_unload())
+
+
+class Doubled(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+REFUSALS = {
+    "a hook": lambda model: model.model.layers[1].register_forward_hook(lambda *_: None),
+    "a hook on an expert": lambda model: (
+        model.model.layers[1].mlp.experts[3].up_proj.register_forward_hook(lambda *_: None)
+    ),
+    "a foreign module": lambda model: setattr(model.model, "norm", Doubled()),
+    "an expert with a bias": lambda model: setattr(
+        model.model.layers[1].mlp.experts[0], "up_proj", torch.nn.Linear(160, 144)
+    ),
+    "training": lambda model: model.train(),
+    "a dtype without kernels": lambda model: model.double(),
+    "attentions": lambda model: setattr(model.generation_config, "output_attentions", True),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_what_a_replay_would_skip_runs_uncaptured(model, counts, name):
+    generate(model, token_ids(1, 4), 2)
+    REFUSALS[name](model)
+    assert_as_uncaptured(model, token_ids(1, 4), 3)
+    assert counts == {"captures": 1}
+
+
+def test_dynamic_rope_and_autocast_run_uncaptured(model, tmp_path, counts):
+    rope = {"rope_scaling": {"type": "dynamic", "factor": 4}, "max_position_embeddings": 6}
+    assert_as_uncaptured(AutoModelForCausalLM.from_pretrained(write_checkpoint(tmp_path, **rope)), token_ids(1, 4))
+    with torch.autocast("cpu"):
+        assert_as_uncaptured(model, token_ids(1, 4), 3)
+    assert not counts
+
+
+def test_inference_mode_may_come_and_go(model):
+    for mode in (torch.inference_mode, nullcontext, torch.inference_mode):
+        with mode():
+            assert_as_uncaptured(model, token_ids(1, 4), 3)
+
+
+def test_threads_generate_in_step_without_sharing_buffers(model):
+    prompts, results, barrier = [token_ids(1, 6, seed) for seed in range(2)], {}, threading.Barrier(2, timeout=60)
+    expected = [generate(model, prompt).sequences for prompt in prompts]
+
+    def work(index):
+        results[index] = generate(model, prompts[index], logits_processor=[lambda _, x: (barrier.wait(), x)[1]])
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(2)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, threads))
+    assert all(torch.equal(results[index].sequences, expected[index]) for index in range(2))
+
+
+def test_captures_keep_nothing_alive(fp8_folder, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(fp8_folder)
+    generate(model, token_ids(1, 4), 3)
+    assert b"Workspace" not in pickle.dumps(model)
+    kept = weakref.ref(next(iter(captured._captures[model].kept.values())))
+
+    monkeypatch.setattr(captured, "_MOST_KEPT_BYTES", 0)
+    cache = generate(model, token_ids(2, 4), 3).cache
+    large = weakref.ref(next(iter(captured._captures[model].in_use[cache].values())))
+    del cache
+    assert kept() is None and large() is None
+
+    monkeypatch.undo()
+    generate(model, token_ids(1, 4), 12)
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_growing_layer_copies_only_when_it_is_full():
+    layer, addresses = cache_module.GrowingLayer(), set()
+    for position in range(300):
+        slots = layer.extend(torch.zeros(1, 1, 2), torch.zeros(1, 1, 1))
+        slots.latents[:, slots.start] = position
+        addresses.add(layer.keys.data_ptr())
+    assert layer.keys[0, 0, :, 0].tolist() == list(range(300)) and len(addresses) == 2
+
+
+class FakeCudaGraph:
+    """Like the real one, it leaves its outputs unwritten until it is replayed."""
+
+    def replay(self):
+        self.recording.replay()
+
+    @contextmanager
+    def capturing(self, **_):
+        self.recording = recording.Recording()
+        token = recording.current.set(self.recording)
+        with recording._HostReads(), recording._Operations():
+            yield
+        recording.current.reset(token)
+        assert self.recording.is_repeatable and not gc.isenabled()
+        for tensor in self.recording.kept:
+            if tensor.shape[-1:] == (211,):  # the logits
+                tensor.fill_(torch.nan)
+
+
+def test_triton_kernels_under_the_cuda_capture(interpreter, tmp_path, monkeypatch):
+    stream = SimpleNamespace(wait_stream=lambda _: None)
+    for name, fake in [
+        ("device", nullcontext),
+        ("stream", nullcontext),
+        ("current_stream", lambda: stream),
+        ("CUDAGraph", FakeCudaGraph),
+        ("graph", FakeCudaGraph.capturing),
+    ]:
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(graphs, "_side_stream", lambda _: stream)
+    monkeypatch.setitem(graphs.CAPTURES, "cpu", graphs.capture_cuda_graph)
+    small = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "kv_lora_rank": 32, "num_attention_heads": 1}
+    model = AutoModelForCausalLM.from_pretrained(write_checkpoint(tmp_path, **small), dtype=torch.float16)
+    prompt = token_ids(2, 4)
+    actual, expected = assert_as_uncaptured(model, prompt, 3, attention_mask=left_padding(prompt))
+    assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
+    assert gc.isenabled() and captured._captures[model].in_use[actual.cache]
