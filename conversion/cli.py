@@ -32,16 +32,16 @@ def run(arguments: Sequence[str]) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _say(f"warning: {message}")
             result = getattr(sys.modules[__package__], command)(**options)
+        if isinstance(result, Path):
+            print(f"Wrote {one_line(result)}")
+        else:
+            print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     except (DeepseekV3Error, OSError) as error:
         _say(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         _say("interrupted; the same command continues from here" if command == "convert" else "interrupted")
         return 130
-    if isinstance(result, Path):
-        print(f"Wrote {one_line(result)}")
-    else:
-        print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     return 0 if getattr(result, "ok", True) else 1
 
 

@@ -13,6 +13,8 @@ Config = dict[str, Any]
 
 _FAMILY = ("deepseek_v2", "deepseek_v3", "kimi_k2")
 _DISTILLED = ("llama", "qwen2", "qwen3")
+_TYPES: dict[str, type] = {"architectures": list, "max_position_embeddings": int}
+_TYPES |= dict.fromkeys(("auto_map", "quantization_config", "rope_parameters", "rope_scaling"), dict)
 
 # The inference code's `ModelArgs`: each key's default, and its name in a Transformers config if it has a plain one.
 _ARGUMENTS: dict[str, tuple[Any, str | None]] = {
@@ -58,6 +60,9 @@ def read_config(path: Path, has_router_bias: bool | None = None, nested: bool = 
     if nested and isinstance(config.get("text_config"), dict):
         config = config["text_config"]
     _check_family(config, path)
+    for field, kind in _TYPES.items():
+        if not isinstance(config.get(field), kind | None):
+            raise ConfigError(f"{field} is {config[field]!r}, but must be of type {kind.__name__}")
     if "dim" not in config:
         return published_fields(config)
     translated = _from_inference(config, has_router_bias)

@@ -22,7 +22,7 @@ from .layouts import expert_of, inference_name, rank_file, split_axis
 from .opening import Checkpoint, bands, open_checkpoint
 from .output import Contents, check_output, published, write_folder
 from .shards import Entry
-from .source import CONFIG, KEPT_CONFIG, KEPT_MTP, fingerprint, locate
+from .source import CONFIG, KEPT_CONFIG, KEPT_MTP, TOKENIZER_FILES, fingerprint, locate
 
 Precision = Literal["fp8", "bf16", "fp16"]
 _PLAIN_DTYPES = {"fp8": "bfloat16", "bf16": "bfloat16", "fp16": "float16"}
@@ -64,11 +64,13 @@ def convert(
     if model_parallel and shard_size:
         raise UnsupportedError("--shard-size is for the published layout; --model-parallel writes one file a rank")
     out, shard_size = Path(out).expanduser(), parse_bytes(shard_size) if shard_size else None
-    adapters = [locate(adapter, ["adapter_config.json", "adapter_model.safetensors"])] if adapter else []
+    adapters = (
+        [locate(adapter, ["adapter_config.json", "adapter_model.safetensors", *TOKENIZER_FILES])] if adapter else []
+    )
     check_output(out, overwrite, [Path(source).expanduser(), *adapters])  # before a long download
 
     checkpoint = open_checkpoint(source, config, layers, drop_mtp)
-    refuse(checkpoint.problems(), source)
+    refuse(checkpoint.broken or checkpoint.problems(), source)
     changes = Adapter({}, {})
     if adapters:
         changes = read_adapter(adapters[0], architecture_of(checkpoint.config) if drop_mtp else checkpoint.architecture)
@@ -79,7 +81,9 @@ def convert(
     conversion = _Conversion(checkpoint, changes, to, replace(checkpoint.fp8, ue8m0=ue8m0 or checkpoint.fp8.ue8m0))
     contents = conversion.for_inference(model_parallel) if model_parallel else conversion.for_hub(shard_size)
     job = repr((to, model_parallel, shard_size, conversion.config, fingerprint(checkpoint.folder, *adapters)))
-    return write_folder(out, contents, checkpoint.folder, overwrite, job)
+    # A fine-tune may have brought its own special tokens and chat template.
+    tokenizer = next((folder for folder in adapters if (folder / "tokenizer_config.json").exists()), None)
+    return write_folder(out, contents, checkpoint.folder, overwrite, job, tokenizer)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -25,9 +25,20 @@ from modeling_deepseek_v3.errors import CheckpointError, UnsupportedError
 
 from .configs import Config, architecture_of, read_config
 from .layouts import Pieces, from_inference, from_transformers, rank_paths
-from .source import CONFIG, CONFIG_FILES, INDEX, KEPT_MTP, RANK_FILES, SIDE_FILES, locate, matching, shard_paths
+from .source import (
+    CONFIG,
+    CONFIG_FILES,
+    INDEX,
+    KEPT_MTP,
+    RANK_FILES,
+    SIDE_FILES,
+    WEIGHT_FILES,
+    locate,
+    matching,
+    shard_paths,
+)
 
-# A band in both its precisions stays in the processor's cache from reading to writing.
+# Smaller bands spend their time in Python, and larger ones fall out of the processor's cache.
 _BAND_ELEMENTS = 2**22
 
 
@@ -51,12 +62,10 @@ class Checkpoint:
     @cached_property
     def specs(self) -> list[TensorSpec]:
         """The tensors that it should hold, without scales, for the head that its config names."""
-        model_class = "".join(self.config.get("architectures") or ())
-        specs = [
-            spec for spec in expected_tensors(self.architecture) if (layer_of(spec.name) or 0) not in self.left_out
-        ]
-        if model_class.endswith(("Model", "Classification")):
-            specs = [spec for spec in specs if spec.name != LM_HEAD]
+        is_headless = "".join(map(str, self.config.get("architectures") or ())).endswith(("Model", "Classification"))
+        lacks_head = LM_HEAD not in self.tensors and (is_headless or self.architecture.tie_word_embeddings)
+        expected = expected_tensors(replace(self.architecture, tie_word_embeddings=lacks_head))
+        specs = [spec for spec in expected if (layer_of(spec.name) or 0) not in self.left_out]
         if score := self.tensors.get(SCORE_HEAD):
             shape = (*score.shape[:1], self.architecture.hidden_size)
             specs.append(TensorSpec(SCORE_HEAD, shape, "bfloat16", "head", "parameter"))
@@ -95,19 +104,19 @@ def open_checkpoint(
     if not config and not config_path.exists():
         raise CheckpointError(f"{source} has no {CONFIG}; if it is a checkpoint, name its config with --config")
     fields = read_config(config_path)  # refuses another model before its weights are downloaded
-    architecture, block = architecture_of(fields), _fp8_of(fields).block
-    depth = architecture.num_hidden_layers
+    depth, block = architecture_of(fields).num_hidden_layers, _fp8_of(fields).block
     if layers is not None and not 0 < layers <= depth:
         raise UnsupportedError(f"--layers is {layers}, but must be from 1 to {depth}")
     left_out = range(layers or depth, sys.maxsize if drop_mtp else depth)
 
     def wanted(name: str) -> bool:
-        is_tied_head = name == LM_HEAD and architecture.tie_word_embeddings
-        return not (is_tied_head or (layer_of(name) or 0) in left_out)
+        return (layer_of(name) or 0) not in left_out
 
     shards = shard_paths(folder, wanted)
     names = [shard.relative_to(folder).as_posix() for shard in shards]
     locate(source, (*names, RANK_FILES, KEPT_MTP, *SIDE_FILES, "*.py"))  # the code is copied, never run
+    if not matching(folder, WEIGHT_FILES):
+        raise CheckpointError(f"{source} holds no safetensors weights, and pickled ones are never read")
     broken: list[Problem] = []
     if not (folder / INDEX).exists() and (ranks := rank_paths(folder)):
         tensors = from_inference([_read_headers([rank], broken) for rank in ranks], block)

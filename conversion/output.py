@@ -15,12 +15,21 @@ from modeling_deepseek_v3.units import format_bytes
 
 from .display import progress_bar
 from .shards import MOST_FILES_AT_ONCE, Entry, ShardWriter, write_shards
-from .source import CONFIG, CONFIG_FILES, INDEX, SIDE_FILES, WEIGHT_FILES, matching
+from .source import (
+    CONFIG,
+    CONFIG_FILES,
+    GENERATION_CONFIG,
+    INDEX,
+    LICENCE_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    matching,
+)
 
 _SHARD_SIZE = 5 * 10**9
 _SMALL_CHECKPOINT = 10**9
 # Inside the output, so that it is on the same disk even where the output is a mount point.
-SCRATCH = ".unfinished"
+_SCRATCH = ".unfinished"
 
 
 class Contents(NamedTuple):
@@ -53,22 +62,32 @@ def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> 
     if output.exists() and not output.is_dir():
         raise CheckpointError(f"{output} is a file; the output must be a folder")
     for folder in inputs:
-        files = matching(folder, (CONFIG, *WEIGHT_FILES, *SIDE_FILES))
+        files = matching(folder, (CONFIG, *WEIGHT_FILES, *TOKENIZER_FILES))
         if output.resolve() in {folder.resolve(), *(file.resolve().parent for file in files)}:
             raise CheckpointError(f"{output} holds the files of {folder}, which are never changed")
     names = {path.name for path in output.glob("*")}
-    if names and not overwrite and (SCRATCH not in names or CONFIG in names):
+    if names and not overwrite and (_SCRATCH not in names or CONFIG in names):
         raise CheckpointError(f"{output} is not empty; pass --overwrite to replace the checkpoint in it")
 
 
-def write_folder(output: str | Path, contents: Contents, source: Path, overwrite: bool, job: str | None = None) -> Path:
+def write_folder(
+    output: str | Path,
+    contents: Contents,
+    source: Path,
+    overwrite: bool,
+    job: str | None = None,
+    tokenizer: Path | None = None,
+) -> Path:
     """Write `contents` and the side files of `source`. An interrupted run with the same `job` is continued."""
+    inherited = [(tokenizer or source, TOKENIZER_FILES), (source, (GENERATION_CONFIG, *LICENCE_FILES))]
     output = Path(output).expanduser()
     check_output(output, overwrite, [source])
     with _scratch(output, job) as scratch:
         writers = [ShardWriter(scratch / name, entries) for name, entries in contents.shards.items()]
         total, done = sum(writer.size for writer in writers), sum(writer.done for writer in writers)
-        copies = {path: scratch / path.relative_to(source) for path in matching(source, SIDE_FILES)}
+        copies = {
+            path: scratch / path.relative_to(folder) for folder, files in inherited for path in matching(folder, files)
+        }
         _check_space(output, total - done + sum(path.stat().st_size for path in copies))
         for original, copy in copies.items():
             copy.parent.mkdir(exist_ok=True)
@@ -84,7 +103,7 @@ def write_folder(output: str | Path, contents: Contents, source: Path, overwrite
 @contextlib.contextmanager
 def _scratch(output: Path, job: str | None) -> Iterator[Path]:
     """A folder for the new files. It outlives a failure only if there is work in it that another run can continue."""
-    root, is_new = output / SCRATCH, not output.exists()
+    root, is_new = output / _SCRATCH, not output.exists()
     files, job_file = root / "files", root / "job"
     root.mkdir(parents=True, exist_ok=True)
     try:
@@ -126,9 +145,9 @@ def _check_space(output: Path, needed: int) -> None:
 
 
 def _move_in(scratch: Path, output: Path) -> None:
-    """The config is the first file to go and the last to arrive. Files that are no part of a checkpoint stay."""
+    """The config is the first file to go and the last to arrive. Files that no loader reads stay."""
     (output / CONFIG).unlink(missing_ok=True)
-    for stale in matching(output, (*CONFIG_FILES, *WEIGHT_FILES, *SIDE_FILES)):
+    for stale in matching(output, (*CONFIG_FILES, *WEIGHT_FILES, *TOKENIZER_FILES, GENERATION_CONFIG)):
         stale.unlink()
     for path in sorted(matching(scratch, ["**/*"]), key=lambda path: path.name == CONFIG):
         target = output / path.relative_to(scratch)

@@ -40,7 +40,7 @@ class ShardWriter:
     def __init__(self, path: Path, entries: Sequence[Entry]) -> None:
         header = _header(spec for entry in entries for spec in entry.specs)
         ends = list(accumulate((entry.nbytes for entry in entries), initial=len(header)))
-        on_disk = path.stat().st_size if path.exists() else 0
+        on_disk = path.stat().st_size if _begins_with(path, header) else 0
         finished = [end for end in ends if end <= on_disk]
         self.path, self.size = path, ends[-1]
         self.done = finished[-1] if finished else 0
@@ -79,6 +79,13 @@ def write_shards(writers: Sequence[ShardWriter], advance: Callable[[int], object
         stop.set()
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)  # the workers' setting is also what later threads would start with
+
+
+def _begins_with(path: Path, header: bytes) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(header)) == header
 
 
 def _header(specs: Iterable[TensorSpec]) -> bytes:

@@ -17,21 +17,13 @@ KEPT_MTP = "mtp.safetensors"
 CONFIG_FILES = (CONFIG, KEPT_CONFIG)
 WEIGHT_FILES = (INDEX, "model*.safetensors", KEPT_MTP)
 # What a converted checkpoint inherits. The patterns are narrow so that a stray `hf_token` file stays behind.
-SIDE_FILES = (
-    "added_tokens.json",
-    "additional_chat_templates/*.jinja",
-    "chat_template.*",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tiktoken.model",
-    "tokenization_*.py",
-    "tokenizer*.json",
-    "tokenizer.model",
-    "vocab.*",
-    "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
-    "*NOTICE*",
+TOKENIZER_FILES = (
+    *("tokenizer*.json", "tokenizer.model", "tiktoken.model", "tokenization_*.py", "vocab.*", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
+GENERATION_CONFIG = "generation_config.json"
+LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "*NOTICE*")
+SIDE_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, *LICENCE_FILES)
 
 
 def locate(source: str | Path, files: Sequence[str] = (CONFIG, *WEIGHT_FILES, *SIDE_FILES)) -> Path:
@@ -45,8 +37,8 @@ def locate(source: str | Path, files: Sequence[str] = (CONFIG, *WEIGHT_FILES, *S
         return Path(snapshot_download(str(source), allow_patterns=list(files)))
     except errors.HFValidationError:
         raise CheckpointError(f"{source} does not exist") from None
-    except (errors.RepositoryNotFoundError, errors.LocalEntryNotFoundError) as error:
-        raise CheckpointError(f"{source} does not exist here, and the hub did not give it: {error}") from None
+    except Exception as error:  # those of the hub, its HTTP client and its downloader share no other base
+        raise CheckpointError(f"{source} is no local path, and the hub did not give it: {error}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -87,5 +79,6 @@ def shard_paths(folder: Path, wanted: Callable[[str], bool] = lambda name: True)
 
 def fingerprint(*folders: Path) -> str:
     """Changes when a file that a conversion reads does."""
-    files = [path for folder in folders for path in matching(folder, ("*.json", "**/*.safetensors"))]
+    files = [path for folder in folders for path in matching(folder, ("*.json", "*.safetensors"))]
+    files += [path for folder in folders for path in shard_paths(folder) if path.parent != folder and path.exists()]
     return repr([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files])

@@ -76,8 +76,9 @@ def test_upcycle_gets_its_options(run, monkeypatch):
         ("[]", "must hold a JSON object"),
         ("{", "not valid JSON"),
         (json.dumps(TINY | {"hidden_size": "wide"}), "hidden_size is 'wide'"),
+        (json.dumps(TINY | {"quantization_config": "fp8"}), "quantization_config is 'fp8'"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_another_model_gets_one_line_and_no_output(run, tmp_path, command, config, what):
     (tmp_path / "config.json").write_text(config)

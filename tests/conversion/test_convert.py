@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
-from modeling_deepseek_v3.conversion import convert, opening, verify
+from modeling_deepseek_v3.conversion import convert, opening, output, verify
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -129,6 +129,12 @@ def test_shards_keep_to_their_size_and_their_index(fp8_folder, tmp_path):
     assert index["metadata"]["total_size"] == sum(sizes)
 
 
+def test_a_large_checkpoint_gets_a_shard_for_each_writing_thread(fp8_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(output, "_SMALL_CHECKPOINT", 10**6)
+    assert len(list(convert(fp8_folder, tmp_path / "default").glob("*.safetensors"))) == 8
+    assert len(list(convert(fp8_folder, tmp_path / "asked", shard_size="5GB").glob("*.safetensors"))) == 1
+
+
 def test_odd_sizes_leave_files_that_the_safetensors_library_reads(tmp_path):
     source = write_checkpoint(tmp_path / "source", hidden_size=33, moe_intermediate_size=7)
     assert_same_bits(read_tensors(convert(source, tmp_path / "out")), read_tensors(source))
@@ -168,12 +174,10 @@ def test_other_heads_are_converted(fp8_folder, tmp_path, auto_class):
     assert_same_bits(load(convert(tmp_path / "source", tmp_path / "out")).state_dict(), model.state_dict())
 
 
-def test_a_tied_head_is_not_written(tmp_path):
-    def edit(tensors):
-        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-
-    source = write_checkpoint(tmp_path / "source", tie_word_embeddings=True, edit=edit)
-    assert read_tensors(source).keys() - read_tensors(convert(source, tmp_path / "out")).keys() == {"lm_head.weight"}
+@pytest.mark.parametrize("head", [{}, {"lm_head.weight": torch.ones(211, 160, dtype=torch.bfloat16)}])
+def test_a_tied_head_is_written_if_it_was_stored(tmp_path, head):
+    source = write_checkpoint(tmp_path / "source", tie_word_embeddings=True, edit=lambda tensors: tensors.update(head))
+    assert_same_bits(read_tensors(convert(source, tmp_path / "out")), read_tensors(source))
 
 
 def test_side_files_and_named_code_are_carried_over_and_nothing_else(tmp_path):
@@ -218,6 +222,13 @@ def test_a_damaged_source_is_refused(tmp_path):
     source = write_checkpoint(tmp_path / "source", edit=lambda tensors: tensors.pop(EXPERT + "_scale_inv"))
     with pytest.raises(CheckpointError, match=f"{EXPERT}_scale_inv is missing"):
         convert(source, tmp_path / "out", to="bf16")
+
+
+def test_pickled_weights_are_not_read(fp8_folder, tmp_path):
+    torch.save(read_tensors(fp8_folder), tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_text(json.dumps(config_of(fp8_folder)))
+    with pytest.raises(CheckpointError, match="pickled ones are never read"):
+        convert(tmp_path, tmp_path / "out")
 
 
 def test_the_command_needs_no_gpu_no_triton_and_no_transformers(fp8_folder, tmp_path):

@@ -75,6 +75,19 @@ def test_fp8_becomes_bf16_unless_fp8_is_asked_for(fp8_folder, tmp_path):
     assert_same_bits({name: tensors[name] for name in untouched}, {name: base[name] for name in untouched})
 
 
+def test_the_adapters_tokenizer_replaces_the_whole_of_the_bases(tmp_path):
+    base, adapter = write_checkpoint(tmp_path / "base"), tmp_path / "adapter"
+    trained(stock_model(base), adapter, target_modules=["o_proj"])
+    for folder, own in ((base, "special_tokens_map.json"), (adapter, "chat_template.jinja")):
+        for name in (own, "tokenizer_config.json", "LICENSE"):
+            (folder / name).write_text(folder.name)
+    out = convert(base, tmp_path / "out", adapter=adapter)
+    side_files = {
+        path.name: path.read_text() for path in out.iterdir() if not path.name.startswith(("model", "config"))
+    }
+    assert side_files == {"chat_template.jinja": "adapter", "tokenizer_config.json": "adapter", "LICENSE": "base"}
+
+
 def test_an_adapter_of_another_model_is_refused(fp8_folder, tmp_path):
     trained(stock_model(fp8_folder), tmp_path / "adapter", target_modules=["o_proj"])
     with pytest.raises(CheckpointError, match="o_proj"):

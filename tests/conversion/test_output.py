@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,20 @@ def test_a_shard_cut_anywhere_is_finished(tmp_path_factory, lengths, cut):
     writer = ShardWriter(path, entries)
     assert writer.done + sum(writer.write()) == writer.size == size == path.stat().st_size
     assert_same_bits(load_file(path), tensors)
+
+
+def test_a_shard_with_another_header_is_begun_again(tmp_path):
+    for name in "ab":
+        spec = TensorSpec(name, (2,), "float32", "norm", "parameter")
+        list(ShardWriter(tmp_path / "shard", [Entry((spec,), lambda: [torch.ones(2)])]).write())
+    assert list(load_file(tmp_path / "shard")) == ["b"]
+
+
+def test_the_callers_threads_are_given_back(fp8_folder, tmp_path):
+    before = torch.get_num_threads()
+    convert(fp8_folder, tmp_path, **OPTIONS)
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(torch.get_num_threads).result() == before
 
 
 def killed(source, out):
@@ -130,13 +145,13 @@ def test_a_run_stopped_while_its_files_move_in_is_finished(fp8_folder, tmp_path,
 def test_an_output_is_replaced_only_when_asked_and_only_when_complete(fp8_folder, tmp_path, finished):
     out = write_checkpoint(tmp_path, seed=1)
     (out / "chat_template.jinja").write_text("of the old model")
-    (out / "notes.txt").write_text("mine")
+    (out / "LICENSE").write_text("mine")
     before = files_of(out)
     interrupt(fp8_folder, out, overwrite=True, **OPTIONS)
     with pytest.raises(CheckpointError, match="--overwrite"):
         convert(fp8_folder, out, **OPTIONS)
     assert before.items() <= files_of(out).items()
-    assert files_of(convert(fp8_folder, out, overwrite=True, **OPTIONS)) == finished | {Path("notes.txt"): b"mine"}
+    assert files_of(convert(fp8_folder, out, overwrite=True, **OPTIONS)) == finished | {Path("LICENSE"): b"mine"}
 
 
 def test_two_runs_cannot_share_an_output(fp8_folder, tmp_path):
