@@ -20,7 +20,8 @@ def main() -> int:
     # Searching PyTorch's modules for garbage, while they load and again at exit, would add a third to a short run.
     gc.set_threshold(500_000)
     status = run(sys.argv[1:])
-    gc.freeze()
+    if "triton" not in sys.modules:  # which would report its uncollected objects as leaks
+        gc.freeze()
     return status
 
 

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
+PROGRESS_DELAY = 1  # seconds of work before a bar appears
+
 
 def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
-    """Bytes and time left. It appears once the work has taken a second."""
-    return tqdm(desc=description, total=total, initial=done, unit="B", unit_scale=True, delay=1, mininterval=0.5)
+    """Bytes and time left."""
+    pace = {"delay": PROGRESS_DELAY, "mininterval": 0.5}
+    return tqdm(desc=description, total=total, initial=done, unit="B", unit_scale=True, **pace)
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:

@@ -87,9 +87,9 @@ class Checkpoint:
         return ops.Weight(ops.dequantize(weight, torch.float32)[above:]) if above else weight
 
 
-def bands(rows: range, shape: tuple[int, ...], unit: int) -> Iterator[range]:
+def bands(rows: range, shape: tuple[int, ...], unit: int, shrink: int = 1) -> Iterator[range]:
     """`rows` of a tensor of this shape, in runs that are a multiple of `unit` high."""
-    step = max(1, _BAND_ELEMENTS // (math.prod(shape[1:]) * unit)) * unit
+    step = max(1, _BAND_ELEMENTS // (math.prod(shape[1:]) * unit * shrink)) * unit
     return (rows[top : top + step] for top in range(0, len(rows), step))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from modeling_deepseek_v3.errors import CheckpointError
 
+from .display import PROGRESS_DELAY
+
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -31,10 +33,16 @@ def locate(source: str | Path, files: Sequence[str] = (CONFIG, *WEIGHT_FILES, *S
     path = Path(source).expanduser()
     if path.exists():
         return path
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
+
+    class Progress(utils.tqdm):
+        """Fetching a config shows no bar."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs, delay=PROGRESS_DELAY)
 
     try:
-        return Path(snapshot_download(str(source), allow_patterns=list(files)))
+        return Path(snapshot_download(str(source), allow_patterns=list(files), tqdm_class=Progress))
     except errors.HFValidationError:
         raise CheckpointError(f"{source} does not exist") from None
     except Exception as error:  # those of the hub, its HTTP client and its downloader share no other base

@@ -137,9 +137,9 @@ def _comparable(ours: Checkpoint, theirs: Checkpoint, problems: list[Problem]) -
 
 def _compare(name: str, ours: Checkpoint, theirs: Checkpoint) -> Difference:
     shape, measures = ours.tensors[name].shape, []
-    for rows in bands(range(shape[0]), shape, ours.fp8.block[0]):
+    for rows in bands(range(shape[0]), shape, ours.fp8.block[0], shrink=4):  # FP32 is read several times over
         actual, expected = (ops.dequantize(side.read(name, rows), torch.float32) for side in (ours, theirs))
-        error = actual - expected
+        error = actual.sub_(expected)
         measures.append(torch.stack([_largest(error), _largest(expected), error.norm(), expected.norm()]))
     by_band = torch.stack(measures).double()
     largest, peak = by_band[:, :2].amax(0).tolist()

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 
 def config_of(folder):
@@ -7,3 +9,12 @@ def config_of(folder):
 
 def files_of(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def run_command(setup, *arguments):
+    """The command in a process of its own, after the statement `setup`. Returns what it wrote to stderr."""
+    script = f"import sys; {setup}; sys.argv[0] = 'deepseek-v3'\n"
+    script += "from modeling_deepseek_v3.conversion.cli import main; sys.exit(main())"
+    finished = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stderr

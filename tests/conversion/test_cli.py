@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import torch
 from modeling_deepseek_v3.conversion import cli
 
 from modeling_deepseek_v3 import conversion
-from tests.conversion.helpers import config_of
+from tests.conversion.helpers import config_of, run_command
 from tests.support import TINY, write_checkpoint
 
 
@@ -33,11 +31,11 @@ def hub(monkeypatch, tmp_path):
     repository, snapshot = tmp_path / "repository", tmp_path / "snapshot"
     snapshot.mkdir()
 
-    def snapshot_download(repo_id, allow_patterns):
+    def snapshot_download(repo_id, allow_patterns, tqdm_class):
         huggingface_hub.utils.validate_repo_id(repo_id)
         if repo_id != "owner/model":
             raise huggingface_hub.errors.LocalEntryNotFoundError("There is no such repository.\nCheck its name.")
-        for path in repository.iterdir():
+        for path in tqdm_class(list(repository.iterdir())):
             if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
                 shutil.copy(path, snapshot)
         return str(snapshot)
@@ -112,10 +110,11 @@ def test_only_the_files_that_are_needed_are_downloaded(run, hub, fp8_folder, tmp
     assert len(list((tmp_path / "snapshot").glob("*.safetensors"))) < len(list(hub.glob("*.safetensors"))) / 2
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["inspect", ".", "--memory", "0=1GB"]])
-def test_help_and_inspect_import_no_pytorch(fp8_folder, arguments):
-    script = (
-        "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; sys.argv[0] = 'deepseek-v3'\n"
-        "from modeling_deepseek_v3.conversion.cli import main; sys.exit(main())"
-    )
-    subprocess.run([sys.executable, "-c", script, *arguments], cwd=fp8_folder, check=True, capture_output=True)
+def test_help_and_inspect_import_no_pytorch(fp8_folder):
+    for arguments in (["--help"], ["inspect", fp8_folder, "--memory", "0=1GB"]):
+        assert run_command("sys.modules['torch'] = sys.modules['transformers'] = None", *arguments) == ""
+
+
+def test_the_exit_is_quiet_where_triton_was_imported(fp8_folder):
+    pytest.importorskip("triton")
+    assert run_command("import triton", "inspect", fp8_folder) == ""

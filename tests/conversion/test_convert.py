@@ -1,9 +1,6 @@
 """Precisions, shards, shortening, and what is carried over."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import CheckpointError, UnsupportedError
 from modeling_deepseek_v3.ops import reference
-from tests.conversion.helpers import config_of
+from tests.conversion.helpers import config_of, run_command
 from tests.support import assert_close, assert_same_bits, dequantized, read_tensors, token_ids, write_checkpoint
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
@@ -231,11 +228,8 @@ def test_pickled_weights_are_not_read(fp8_folder, tmp_path):
         convert(tmp_path, tmp_path / "out")
 
 
-def test_the_command_needs_no_gpu_no_triton_and_no_transformers(fp8_folder, tmp_path):
-    script = (
-        "import sys; sys.modules['triton'] = sys.modules['transformers'] = None; sys.argv[0] = 'deepseek-v3'\n"
-        "from modeling_deepseek_v3.conversion.cli import main; sys.exit(main())"
-    )
-    command = [sys.executable, "-c", script, "convert", fp8_folder, tmp_path / "out", "--to", "bf16"]
-    subprocess.run(command, check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+def test_the_command_needs_no_gpu_no_triton_and_no_transformers(fp8_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    absent = "sys.modules['triton'] = sys.modules['transformers'] = None"
+    run_command(absent, "convert", fp8_folder, tmp_path / "out", "--to", "bf16")
     assert_same_bits(read_tensors(tmp_path / "out"), rounded(dequantized(read_tensors(fp8_folder)), torch.bfloat16))
