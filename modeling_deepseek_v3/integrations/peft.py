@@ -19,7 +19,7 @@ from ..layers.linear import Linear
 from ..training.adapters import split_fused_experts
 from ..training.routing import find_trunk
 from .patching import wrap
-from .peft_biases import enable_moved_biases, moved_biases, remember_base_biases
+from .peft_biases import enable_moved_biases, expect_biases, moved_biases, take_biases_as_base
 from .peft_layer import LoraLinear
 from .peft_targets import resolve_targets, state_fused_ranks
 
@@ -58,7 +58,7 @@ def _prepare_config(original: Original, config: Any, model: nn.Module, conversio
     elif config.peft_type == "LORA":
         resolve_targets(config, model)
         if not any(isinstance(module, BaseTunerLayer) for module in model.modules()):
-            remember_base_biases(model)
+            take_biases_as_base(model)
         if Linear not in (config._custom_modules or ()):
             config._register_custom_module({Linear: LoraLinear})
     elif model.config.fp8 and config.peft_type not in _FP8_METHODS:
@@ -84,10 +84,19 @@ def _place_every_tensor(
     tensors = original(cls, model, config, adapter_name, state_dict)
     if find_trunk(model) is None:
         return tensors
-    slots = {name.removeprefix(_PREFIX) for name in model.state_dict()}
-    if homeless := [name for name in tensors if name.removeprefix(_PREFIX) not in slots]:
-        count = len(homeless)
-        raise CheckpointError(f"{count} of the adapter's tensors have no place in this model, such as {homeless[0]}")
+    # peft has renamed the LoRA tensors that have a place, and no others.
+    unrenamed = {
+        name.removeprefix(_PREFIX)
+        for name in tensors
+        if name in state_dict or name.removesuffix(".weight") in state_dict
+    }
+    if unrenamed:
+        if homeless := unrenamed - {name.removeprefix(_PREFIX) for name in model.state_dict()}:
+            raise CheckpointError(
+                f"{len(homeless)} of the adapter's tensors have no place in this model, such as {min(homeless)}. "
+                "It may be for another model, or need load_mtp() first."
+            )
+        expect_biases(model, unrenamed)
     return tensors
 
 

@@ -1,33 +1,36 @@
 """Router biases that move while an adapter trains are part of the fine-tune, though peft knows only parameters."""
 
+from collections.abc import Container
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..layers.router import Router
 
-BIAS = "e_score_correction_bias"
 
-
-def remember_base_biases(model: nn.Module) -> None:
+def take_biases_as_base(model: nn.Module) -> None:
     for router in _routers(model).values():
-        router.base_bias, router.disabled_bias = getattr(router, BIAS).clone(), None
+        router.base_bias = router.disabled_bias = None
+
+
+def expect_biases(model: nn.Module, is_loaded: Container[str]) -> None:
+    """Before an adapter's tensors overwrite them."""
+    for name, router in _routers(model).items():
+        if name.removeprefix("base_model.model.") in is_loaded:
+            router.remember_base_bias()
 
 
 def moved_biases(model: nn.Module) -> dict[str, Tensor]:
-    """By their names in the model."""
-    moved = {}
-    for name, router in _routers(model).items():
-        bias = getattr(router, BIAS) if router.disabled_bias is None else router.disabled_bias
-        if router.base_bias is None or not torch.equal(bias, router.base_bias.to(bias.device)):
-            moved[f"{name}.{BIAS}"] = bias
-    return moved
+    return {
+        name: router.e_score_correction_bias if router.disabled_bias is None else router.disabled_bias
+        for name, router in _routers(model).items()
+        if router.base_bias is not None
+    }
 
 
 def enable_moved_biases(model: nn.Module, enabled: bool) -> None:
     for router in _routers(model).values():
-        bias = getattr(router, BIAS)
+        bias = router.e_score_correction_bias
         if enabled and router.disabled_bias is not None:
             bias.copy_(router.disabled_bias)
             router.disabled_bias = None
@@ -37,9 +40,9 @@ def enable_moved_biases(model: nn.Module, enabled: bool) -> None:
 
 
 def _routers(model: nn.Module) -> dict[str, Any]:
-    """Those with a bias, but for the ones in `modules_to_save`, which peft copies, switches and saves itself."""
+    """By the name of its bias, each but those in `modules_to_save`, which peft copies, switches and saves itself."""
     return {
-        name: module
+        f"{name}.e_score_correction_bias": module
         for name, module in model.named_modules()
-        if isinstance(module, Router) and name.endswith((".gate", ".base_layer")) and getattr(module, BIAS) is not None
+        if isinstance(module, Router) and name.endswith((".gate", ".base_layer"))
     }

@@ -46,7 +46,7 @@ class RecipeCallback(TrainerCallback):
         self._unlogged_load = {layer: counts + self._unlogged_load.get(layer, 0) for layer, counts in load.items()}
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if not self._unlogged_load or "eval_runtime" in logs:
+        if not self._unlogged_load or not logs.keys() & {"loss", "train_loss"}:
             return
         self.load, self._unlogged_load = self._unlogged_load, {}
         relative = relative_load(self.load)
