@@ -3,12 +3,13 @@
 Each wrapper leaves every other model to the original.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
 import peft
 from peft.tuners.lora import LoraModel
-from peft.tuners.tuners_utils import BaseTunerLayer, _get_tuner_state_dict_key_prefixes, _is_key_under_prefixes
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, _get_tuner_state_dict_key_prefixes, _is_key_under_prefixes
 from peft.utils import save_and_load, transformers_weight_conversion
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ _PREFIX = "base_model.model."
 
 
 def patch() -> None:
+    wrap(BaseTuner, "inject_adapter", _inject_without_collecting)
     wrap(transformers_weight_conversion, "convert_peft_config_for_transformers", _prepare_config)
     wrap(transformers_weight_conversion, "convert_peft_adapter_state_dict_for_transformers", _split_experts)
     wrap(LoraModel, "_remap_adapter_state_dict_for_load", _place_every_tensor)
@@ -50,6 +52,18 @@ def load_adapter_tensors(model: Any, tensors: Tensors | None, files: list[str], 
     name = next(part for part in reversed(keys[0].split(".")) if part in model.peft_config)
     missing = peft.set_peft_model_state_dict(model, tensors, name).missing_keys
     return LoadStateDictInfo(set(missing) & set(keys), set(), set(), [], {}, set())
+
+
+def _inject_without_collecting(original: Original, tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Each projection gains ten modules, which the garbage collector would search again and again as they grow."""
+    pauses = gc.isenabled() and find_trunk(model) is not None
+    if pauses:
+        gc.disable()
+    try:
+        original(tuner, model, *args, **kwargs)
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def _prepare_config(original: Original, config: Any, model: nn.Module, conversions: Any) -> None:

@@ -18,11 +18,17 @@ from .operands import LowRank, SwiGLU, Weight
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
-    x = _autocast(x)
-    if weight.scale is None:
-        return reference.linear(x, weight)
-    output = _FrozenLinear.apply(x, weight._replace(bias=None, adapters=()))
-    return reference.add_adapters(output if weight.bias is None else output + weight.bias.to(x.dtype), x, weight)
+    """Adapters compute in the dtype of `x`, as under autocast: widening `x` would cost more than their products."""
+    x, base = _autocast(x), weight._replace(adapters=())
+    if base.scale is None:
+        output = reference.linear(x, base)
+    else:
+        output = _FrozenLinear.apply(x, base._replace(bias=None))
+        output = output if base.bias is None else output + base.bias.to(x.dtype)
+    for a, b, scaling, dropout in weight.adapters:
+        low = F.linear(F.dropout(x, dropout) if dropout else x, a.to(x.dtype)).reshape(-1, len(a))
+        output = torch.addmm(output.reshape(-1, len(b)), low, b.to(x.dtype).T, alpha=scaling).view_as(output)
+    return output
 
 
 def swiglu(x: Tensor, weights: SwiGLU) -> Tensor:
@@ -40,9 +46,9 @@ def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, Swi
         return _grouped_linear(rows, {index: getattr(expert, name) for index, expert in weights.items()}, bounds)
 
     rows = _Dispatch.apply(x, tokens, places)
-    hidden = F.silu(project(rows, "gate")) * project(rows, "up")
-    # `down` is linear, so the gates may come before it, where rows are narrower.
-    return _Combine.apply(project(hidden * gates.flatten()[pairs, None].to(x.dtype), "down"), tokens, places)
+    # `down` is linear, so the routing gates may come before it, where rows are narrower.
+    hidden = _Activation.apply(project(rows, "gate"), project(rows, "up"), gates.flatten()[pairs, None].to(x.dtype))
+    return _Combine.apply(project(hidden, "down"), tokens, places)
 
 
 def _grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor) -> Tensor:
@@ -98,6 +104,25 @@ class _GroupedProduct(torch.autograd.Function):
             return of_x, None, None, *(None for _ in weights)
         of_matrices = kernels.grouped_outer(gradient, x, bounds, next(iter(weights.values())).data.dtype)
         return of_x, None, None, *(of_matrices[group] for group in weights)
+
+
+class _Activation(torch.autograd.Function):
+    """silu(gate) × up × one factor a row, keeping none of the products on the way."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, factors: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up, factors)
+        return F.silu(gate).mul_(up).mul_(factors)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        gate, up, factors = ctx.saved_tensors
+        through_silu = F.silu(gate).mul_(gradient)
+        scratch = through_silu * up
+        of_factors = scratch.sum(1, keepdim=True)
+        of_gate = torch.ops.aten.silu_backward(torch.mul(gradient, up, out=scratch).mul_(factors), gate)
+        return of_gate, through_silu.mul_(factors), of_factors
 
 
 class _Dispatch(torch.autograd.Function):

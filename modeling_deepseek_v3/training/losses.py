@@ -1,5 +1,6 @@
 """The terms of the paper's loss: next-token cross-entropy, sequence-wise balance, and multi-token prediction."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UnsupportedError
@@ -14,8 +16,9 @@ from ..layers.fusion import project, weight_of
 from ..layers.mask import positions_and_mask
 from .routing import PADDING, ahead, lasting, routed_sequences, sequence_ids, watch_routers
 
-IGNORED = -100
-_LOGITS_AT_ONCE = 2**25
+IGNORED = -100  # also PyTorch's default
+_LOGITS_AT_ONCE = 2**26  # enough rows for the head's product to run at full speed
+_WIDE_LOGITS_AT_ONCE = 2**22
 
 
 def causal_lm_loss(
@@ -54,15 +57,44 @@ def cross_entropy(rows: Tensor, targets: Tensor, vocab_size: int, head: nn.Modul
         if dist.is_available() and dist.is_initialized() and weight_of(head) is None:
             rows, head = head(rows), None  # it may be sharded, and then each rank must call it equally often
 
-    def total(some_rows: Tensor, some_targets: Tensor) -> Tensor:
-        logits = some_rows if head is None else project(head, some_rows)
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return F.cross_entropy(wide, some_targets.to(wide.device), ignore_index=IGNORED, reduction="sum")
+    if head is None:
+        total = _SummedCrossEntropy.apply(rows, targets)
+    else:
+        size, summed = max(1, _LOGITS_AT_ONCE // vocab_size), partial(_summed_through_head, head)
+        run = partial(checkpoint, summed, use_reentrant=False) if len(rows) > size else summed
+        total = torch.stack(list(map(run, rows.split(size), targets.split(size)))).sum()
+    return total / counted.sum().clamp(min=1).to(total.device)
 
-    size = max(1, _LOGITS_AT_ONCE // vocab_size)
-    run = partial(checkpoint, total, use_reentrant=False) if len(rows) > size else total
-    totals = torch.stack(list(map(run, rows.split(size), targets.split(size))))
-    return totals.sum() / counted.sum().clamp(min=1).to(totals.device)
+
+def _summed_through_head(head: nn.Module, rows: Tensor, targets: Tensor) -> Tensor:
+    return _SummedCrossEntropy.apply(project(head, rows), targets)
+
+
+class _SummedCrossEntropy(torch.autograd.Function):
+    """Of logits (T, vocabulary). It keeps them as they are, and widens a few rows at a time, each way."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, targets := targets.to(logits.device))
+        parts = (F.cross_entropy(wide, targets[rows], reduction="sum") for rows, wide in _widened(logits))
+        return torch.stack(list(parts)).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        logits, targets = ctx.saved_tensors
+        result, weights = torch.empty_like(logits), gradient * (targets != IGNORED)[:, None]
+        for rows, wide in _widened(logits):
+            scaled = wide.softmax(-1).mul_(weights[rows])
+            result[rows] = scaled.scatter_add_(1, targets[rows, None].clamp(min=0), -weights[rows])
+        return result, None
+
+
+def _widened(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    size = max(1, _WIDE_LOGITS_AT_ONCE // logits.shape[1])
+    for first in range(0, max(1, len(logits)), size):
+        rows = slice(first, first + size)
+        yield rows, logits[rows].to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def balance_loss(logits: Tensor, chosen: Tensor, sequences: Tensor, softmax: bool = False) -> Tensor:
