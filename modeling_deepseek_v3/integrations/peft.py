@@ -9,7 +9,12 @@ from typing import Any
 
 import peft
 from peft.tuners.lora import LoraModel
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, _get_tuner_state_dict_key_prefixes, _is_key_under_prefixes
+from peft.tuners.tuners_utils import (
+    BaseTuner,
+    BaseTunerLayer,
+    _get_tuner_state_dict_key_prefixes,
+    _is_key_under_prefixes,
+)
 from peft.utils import save_and_load, transformers_weight_conversion
 from safetensors.torch import load_file
 from torch import Tensor, nn
