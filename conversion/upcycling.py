@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..architecture import DEFAULT_BLOCK, Architecture, Fp8Format
 from ..checkpoint.reading import read_shards
@@ -119,8 +119,8 @@ def _deepseek_config(llama: PreTrainedConfig, experts: int, dense_layers: int) -
         raise ConfigError(f"dense_layers is {dense_layers}, but must be from 0 to {llama.num_hidden_layers}")
     groups, key_width = llama.num_key_value_heads, llama.num_key_value_heads * llama.head_dim
     expert_width = _round_up(llama.intermediate_size * _EXPERT_SHARE, DEFAULT_BLOCK[0])
-    rotary = LlamaRotaryEmbedding(llama)
-    wavelengths = rotary.inv_freq.reciprocal().tolist() * groups
+    frequencies, attention_factor = ROPE_INIT_FUNCTIONS.get(llama.rope_parameters["rope_type"], _plain_rope)(llama)
+    wavelengths = frequencies.reciprocal().tolist() * groups
     return {name: getattr(llama, name) for name in _COPIED_FIELDS} | {
         "architectures": ["DeepseekV3ForCausalLM"],
         "model_type": "deepseek_v3",
@@ -142,7 +142,7 @@ def _deepseek_config(llama: PreTrainedConfig, experts: int, dense_layers: int) -
             "short_factor": wavelengths,
             "long_factor": wavelengths,
             # Scales both queries and keys, and so undoes the smaller softmax scale of a head `groups` times as wide.
-            "attention_factor": rotary.attention_scaling * groups**0.25,
+            "attention_factor": attention_factor * groups**0.25,
         },
         "first_k_dense_replace": dense_layers,
         "moe_layer_freq": 1,
@@ -158,6 +158,10 @@ def _deepseek_config(llama: PreTrainedConfig, experts: int, dense_layers: int) -
         "norm_topk_prob": True,
         "routed_scaling_factor": 1.0,
     }
+
+
+def _plain_rope(llama: PreTrainedConfig) -> tuple[Tensor, float]:
+    return 1 / llama.rope_parameters["rope_theta"] ** (torch.arange(0, llama.head_dim, 2) / llama.head_dim), 1.0
 
 
 def _rewrite(name: str, weights: Mapping[str, Tensor], target: Architecture) -> Tensor:

@@ -48,8 +48,8 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
 
     def __post_init__(self, **kwargs: Any) -> None:
         # Transformers completes these in place, and they are the caller's.
-        self.rope_parameters, kwargs = copy.deepcopy((self.rope_parameters, kwargs))
-        super().__post_init__(**kwargs)
+        self.rope_parameters: Any = copy.deepcopy(vars(self)["rope_parameters"])
+        super().__post_init__(**copy.deepcopy(kwargs))
         self._complete_rope(self.rope_parameters)
         self.check()
 

@@ -39,7 +39,8 @@ class MtpMixin(PreTrainedModel):
         depth = len(self.load_mtp())
         plain_config = copy.deepcopy(self.config)
         plain_config.quantization_config = None  # quantized weights cannot be trained
-        with self.base_model.norm.weight.device:
+        # No one device of a split model need have room for the whole layer.
+        with torch.device("cpu") if hasattr(self, "hf_device_map") else self.base_model.norm.weight.device:
             layer = MtpLayer(plain_config, self.config.num_hidden_layers + depth)
         layer.apply(self._initialize_weights).to(self.dtype)
         for name, table in self._trunk_tables().items():

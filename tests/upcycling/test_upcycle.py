@@ -54,7 +54,7 @@ def source(tmp_path_factory):
         {},
         {"num_key_value_heads": 6, "tie_word_embeddings": True},
         {"num_key_value_heads": 1, "head_dim": 24, "intermediate_size": 100, "hidden_act": "gelu"},
-        {"model_type": "mistral", "sliding_window": None, "head_dim": 16},
+        {"model_type": "mistral", "sliding_window": None},
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 5e4, "factor": 4.0}},
         {"rope_parameters": {"rope_type": "yarn"} | LONGER},
         {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | LONGER},
