@@ -103,11 +103,12 @@ def decode(models: Contestants) -> Iterator[Row]:
 
 
 def batch(models: Contestants) -> Iterator[Row]:
-    def step(model: Any, rows: int = 8) -> float:
-        return decode_seconds(model, random_prompt(model, SHORT_PROMPT, rows), 8)
+    def step(model: Any, rows: int = 8, tokens: int = 24) -> float:
+        return decode_seconds(model, random_prompt(model, 4, rows), tokens)
 
     rates = ", ".join(f"{rows}: {rows / step(models.fp8, rows):.0f}" for rows in (1, 2, 4, 9, 16, 32, 64))
-    yield compared("Decode, batch 8", 8, step(models.fp8), models.stock_seconds(step), f"by batch, {rates}")
+    stock = models.stock_seconds(lambda model: step(model, tokens=8))
+    yield compared("Decode, batch 8", 8, step(models.fp8), stock, f"by batch, {rates}")
 
 
 def context(models: Contestants) -> Iterator[Row]:

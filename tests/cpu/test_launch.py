@@ -11,6 +11,7 @@ import torch
 
 from modeling_deepseek_v3.ops import Weight, cpu, reference
 from modeling_deepseek_v3.ops.cpu import launch
+from modeling_deepseek_v3.ops.recording import record
 from tests.support import assert_close, token_ids
 
 
@@ -46,8 +47,12 @@ def test_kernels_run_on_the_threads_of_pytorch():
 
 def test_kernels_run_without_openmp(operands, set_threads, monkeypatch):
     monkeypatch.setattr(launch, "_run_on_threads", launch._run_on_pool)
+    monkeypatch.setattr(launch, "_RUN_ON_THREADS", launch._pointer_to(launch._run_on_pool))
     set_threads(3)
-    assert_close(cpu.linear(*operands), reference.linear(*operands), 5e-6)
+    output, replay = record(lambda: cpu.linear(*operands))
+    operands[0].normal_()
+    replay()
+    assert_close(output, reference.linear(*operands), 5e-6)
 
 
 def test_a_matrix_unit_gets_large_products(operands, monkeypatch):

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import struct
 import threading
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -18,7 +19,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from .. import recording
-from .language import F32, I64, Real, Value, builder, item, pointer, read
+from .language import F32, I32, I64, Real, Value, builder, item, loop, pointer, read, when, write
 from .target import CACHE_LINE
 
 # Numba watches only the file that defines a cached function, so the name of each carries the state of all the others.
@@ -48,10 +49,11 @@ class Kernel:
         threads = torch.get_num_threads() if tasks > 1 else 1
         scratch = reserve("scratch", threads * scratch_bytes) if scratch_bytes else 0
         block = self._block_type.from_buffer_copy(self._pack(0, 0, tasks, scratch, scratch_bytes, *arguments))
-        start, operands = (entry, (block,)) if threads == 1 else (_run_on_threads, (entry, block, threads, 0))
-        start(*operands)
+        _start(entry, block, threads)
         if (recorded := recording.current.get()) is not None:
-            recorded.steps += partial(ctypes.memset, block, 0, 8 * _TASKS), partial(start, *operands)
+            if not (recorded.steps and isinstance(recorded.steps[-1], _Launches)):
+                recorded.steps.append(_Launches())
+            recorded.steps[-1].add(entry, block, threads)  # type: ignore[attr-defined]
 
     def _compile(self, constants: dict[str, Any]) -> Any:
         digest = hashlib.sha256(_SOURCES + repr(constants).encode()).hexdigest()[:16]
@@ -86,6 +88,44 @@ class Kernel:
         self._emit(task, scratch, *arguments, **constants)
         code.branch(next_task)
         code.position_at_end(done)
+
+
+def _start(entry: Any, block: Any, threads: int) -> None:
+    if threads == 1:
+        entry(block)
+    else:
+        _run_on_threads(entry, block, threads, 0)
+
+
+class _Launches:
+    """Recorded launches that follow one another. A replay starts them all without coming back to Python."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Any] = []
+        self._table = array("q")
+
+    def add(self, entry: Any, block: Any, threads: int) -> None:
+        self._blocks.append(block)
+        self._table.extend((_pointer_to(entry), ctypes.addressof(block), threads))
+
+    def __call__(self) -> None:
+        _relaunch(1, 0, *self._table.buffer_info(), _RUN_ON_THREADS)
+
+
+@Kernel
+def _relaunch(_: Value, __: Value, table: Value, words: Value, run_on_threads: Value) -> None:
+    def invoke(function: Value, *arguments: Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [argument.llvm.type for argument in arguments])
+        builder.get().call(pointer(function, kind).llvm, [argument.llvm for argument in arguments])
+
+    for first in loop(0, words, 3):
+        entry, block, threads = (item(table, first + field) for field in range(3))
+        for counter in (_NEXT_TASK, _NEXT_WORKER):
+            write(block + counter * 8, Value(I64(0)))
+        with when(threads.equals(1)):
+            invoke(entry, block)
+        with when(threads > 1):
+            invoke(run_on_threads, entry, block, threads.cast("trunc", I32), Value(I32(0)))
 
 
 @intrinsic(prefer_literal=True)
@@ -133,9 +173,19 @@ _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsStr
 _pool = ThreadPoolExecutor()
 
 
-def _run_on_pool(entry: Any, block: Any, threads: int, _flags: int) -> None:
+def _pointer_to(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+@ctypes.CFUNCTYPE(None, _Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+def _run_on_pool(entry: Any, block: int, threads: int, _flags: int) -> None:
+    """For a build of PyTorch whose OpenMP runtime lacks GNU's interface."""
     list(_pool.map(entry, [block] * threads))
 
 
 # PyTorch's OpenMP threads spin between its operations, so a second pool would fight them for the cores.
 _run_on_threads = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", _run_on_pool)
+_RUN_ON_THREADS = _pointer_to(_run_on_threads)
