@@ -33,10 +33,13 @@ _STATELESS_PROCESSORS = (
 class Drafter:
     """Guesses what `generate` will choose. A wrong guess costs time, and changes nothing else."""
 
-    def __init__(self, model: Any, config: GenerationConfig, processors: LogitsProcessorList) -> None:
+    def __init__(
+        self, model: Any, config: GenerationConfig, processors: LogitsProcessorList, model_kwargs: dict[str, Any]
+    ) -> None:
         if not (layers := model.load_mtp()):
             raise UnsupportedError("use_mtp needs an MTP layer, and this checkpoint holds none")
         self.layer = layers[0]
+        self.run = model.step_runner(model_kwargs, config)
         self.layer_idx = model.config.num_hidden_layers
         self.rotary = model.base_model.rotary_emb
         self.cache = DynamicCache()
@@ -57,26 +60,21 @@ class Drafter:
             pairs = mask[:, :-1] * mask[:, 1:]
             mask = F.pad(pairs, (entries - pairs.shape[1], count), value=1)  # cut or filled to the layer's own entries
         noise = _copy_of_generator(tokens.device) if self.samples else None
+        own_layer = range(self.layer_idx, self.layer_idx + 1)
         for _ in range(count):
-            hidden, logits = self._predict(hidden, next_ids, positions, mask)
+            inputs = {"hidden": hidden, "next_ids": next_ids, "positions": positions, "attention_mask": mask}
+            hidden, logits = self.run("mtp", self._predict, self.cache, own_layer, **inputs)
             next_ids, positions = self._guess(tokens, logits, noise), positions[:, -1:] + 1
             tokens = torch.cat([tokens, next_ids], 1)
         self.cache.crop(1 - count)  # those entries came from the layer's own hidden states
         return tokens[:, -count:]
 
     def _predict(
-        self, hidden: Tensor, next_ids: Tensor, positions: Tensor, mask: Tensor | None
+        self, hidden: Tensor, next_ids: Tensor, positions: Tensor, attention_mask: Tensor | None, cache: DynamicCache
     ) -> tuple[Tensor, Tensor]:
-        _, keys = positions_and_mask(hidden, mask, None, self.cache, {}, self.layer_idx)
-        angles = self.rotary(hidden, positions)
-        hidden = self.layer(
-            hidden,
-            next_ids.to(hidden.device),
-            last_only=True,
-            position_embeddings=angles,
-            attention_mask=keys,
-            cache=self.cache,
-        )
+        _, mask = positions_and_mask(hidden, attention_mask, None, cache, {}, self.layer_idx)
+        arguments = {"position_embeddings": self.rotary(hidden, positions), "attention_mask": mask, "cache": cache}
+        hidden = self.layer(hidden, next_ids.to(hidden.device), last_only=True, **arguments)
         return hidden, project(self.layer.shared_head.head, hidden)
 
     def _guess(self, tokens: Tensor, logits: Tensor, noise: torch.Generator | None) -> Tensor:

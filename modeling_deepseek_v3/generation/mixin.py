@@ -10,6 +10,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 from ..errors import UnsupportedError
 from .batching import ContinuousBatchingMixin
 from .captured import CapturedDecodeMixin
+from .drafter import Drafter
 from .speculation import DraftStatistics, Speculation
 
 
@@ -56,8 +57,8 @@ class DeepseekV3GenerationMixin(CapturedDecodeMixin, ContinuousBatchingMixin):
         kwargs |= {"logits_processor": logits_processor, "generation_config": generation_config}
         if not generation_config.use_mtp:
             return super()._assisted_decoding(input_ids, inputs_tensor=inputs_tensor, **kwargs)
-        synced = kwargs.get("synced_gpus", False)
-        speculation = Speculation(self, generation_config, logits_processor, num_mtp_drafts, synced)
+        drafter = Drafter(self, generation_config, logits_processor, kwargs)
+        speculation = Speculation(self, drafter, num_mtp_drafts, kwargs.get("synced_gpus", False))
         self.draft_statistics = speculation.statistics
         kwargs.pop("tokenizer", None)  # only the stopping criteria needed it
         try:

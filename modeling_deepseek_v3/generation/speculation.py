@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
+from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..errors import UnsupportedError
@@ -61,10 +61,8 @@ class _Prefill(_StandIn):
 class Speculation(_StandIn):
     """One call of `generate(use_mtp=True)`. All rows move together: a draft counts if every row accepts its own."""
 
-    def __init__(
-        self, model: Any, config: GenerationConfig, processors: LogitsProcessorList, drafts: int | None, synced: bool
-    ) -> None:
-        super().__init__(model, Drafter(model, config, processors))
+    def __init__(self, model: Any, drafter: Drafter, drafts: int | None, synced: bool) -> None:
+        super().__init__(model, drafter)
         self.fixed_drafts, self.synced = drafts, synced
         self.statistics = DraftStatistics()
         self.ends = set() if self.drafter.ends is None else set(self.drafter.ends.tolist())
@@ -124,7 +122,7 @@ class Speculation(_StandIn):
             return
         if self.used < len(self.fed):
             self.cache.crop(self.used - len(self.fed))
-        self.drafter.unread.append(self.outputs.last_hidden_state[:, : self.used].clone())  # a graph reuses outputs
+        self.drafter.unread.append(self.outputs.last_hidden_state[:, : self.used].clone())  # torch.compile reuses it
         if self.fixed_drafts is None:
             self.backoff.record(len(self.fed) - 1, self.used - 1, self.seconds)
         self.fed, self.used = [], 0

@@ -247,6 +247,7 @@ def test_the_layer_joins_the_model_on_first_use_and_only_once(predictable):
     ("arguments", "error", "cause"),
     [
         ({"use_cache": False}, UnsupportedError, "cache"),
+        ({"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}}, UnsupportedError, "cache"),
         ({"num_beams": 2}, UnsupportedError, "beam_search"),
         ({"prompt_lookup_num_tokens": 2}, UnsupportedError, "prompt_lookup_num_tokens"),
         ({"num_mtp_drafts": -1}, ValueError, "num_mtp_drafts"),
