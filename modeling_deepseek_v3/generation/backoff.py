@@ -19,36 +19,41 @@ class Backoff:
         self.advance = _ALLOWANCE * min(most_tokens, _ADVANCE_TOKENS)
         self.balance = 0.0
         self.plain_seconds: deque[float] = deque(maxlen=4)
+        self.plain_steps_due = 2.0
         self.draft_costs: deque[float] = deque(maxlen=8)
-        self.drafted_in_a_row = 0
+        self.latest_drafts = 0
         self.hits, self.tries = 1.7, 2.0  # until there are verdicts, DeepSeek's published 85%
 
     def choose(self) -> int:
-        if self.most_drafts < 1 or len(self.plain_seconds) < 2 or self.drafted_in_a_row >= _PASSES_PER_PLAIN_STEP:
+        if self.most_drafts < 1 or self.plain_steps_due >= 1:
             return 0
         if not self.draft_costs:
             return 1
-        cost = median_low(self.draft_costs)
-        affordable = [drafts for drafts in range(self.most_drafts + 1) if drafts * cost <= self.balance + self.advance]
-        acceptance = self.hits / self.tries
+        cost, acceptance = median_low(self.draft_costs), self.hits / self.tries
 
         def speed(drafts: int) -> float:
             return sum(acceptance**depth for depth in range(drafts + 1)) / (1 + drafts * cost)
 
-        best = max(affordable, key=speed, default=0)
+        within_reach = range(min(self.most_drafts, self.latest_drafts + 1) + 1)
+        best = max((n for n in within_reach if n * cost <= self.balance + self.advance), key=speed, default=0)
         return best or int(cost <= self.balance)  # a try, to notice when drafting begins to pay
 
     def record(self, drafts: int, accepted: int, seconds: float) -> None:
         """One forward pass, with its drafting, gave `accepted` + 1 tokens."""
         tokens = accepted + 1
         self.balance += _ALLOWANCE * tokens
-        self.drafted_in_a_row = self.drafted_in_a_row + 1 if drafts else 0
         if not drafts:
             self.plain_seconds.append(seconds)
+            self.plain_steps_due = max(self.plain_steps_due - 1, 0)
             return
-        # More than a whole step per draft is paid only once: compiling, paging in, reading the prompt.
-        steps = min(max(seconds / median_low(self.plain_seconds), 1), 1 + 1.5 * drafts)
-        self.draft_costs.append((steps - 1) / drafts)
-        self.balance = min(self.balance + tokens - steps, _MOST_SAVINGS)
+        self.latest_drafts = drafts
         self.hits = _MEMORY * self.hits + accepted
         self.tries = _MEMORY * self.tries + min(tokens, drafts)
+        # Much more than a whole step per draft is paid only once: compiling, paging in, reading the prompt.
+        steps = min(seconds / median_low(self.plain_seconds), 1 + 1.5 * drafts)
+        if steps < 1:  # the plain steps were still warming up
+            self.plain_steps_due = 2
+            return
+        self.plain_steps_due += 1 / _PASSES_PER_PLAIN_STEP
+        self.draft_costs.append((steps - 1) / drafts)
+        self.balance = min(self.balance + tokens - steps, _MOST_SAVINGS)

@@ -42,3 +42,11 @@ def test_it_follows_the_text_as_that_gets_easy_or_hard():
 
 def test_compiling_on_the_first_draft_does_not_end_drafting():
     assert time_per_token(1000, 0.2, lambda _: 0.85, first_draft_cost=100) < 0.8
+
+
+def test_slow_first_steps_do_not_make_drafting_look_free():
+    backoff = Backoff(4, 100)
+    for drafts, seconds in [(0, 3.0), (0, 3.0), (1, 1.5), (0, 1.0), (0, 1.0), (1, 1.5)]:
+        assert backoff.choose() == drafts
+        backoff.record(drafts, 0, seconds)
+    assert backoff.choose() == 0

@@ -78,6 +78,11 @@ def test_options_give_the_same_tokens(predictable, arguments):
     assert_some_drafts_were_right_and_some_wrong(drafted)
 
 
+def test_replayed_steps_draft_the_same_tokens(predictable, padded):
+    called, replayed = (both(predictable, tokens=40, **padded, disable_compile=off)[1] for off in (True, False))
+    assert replayed.draft_statistics == called.draft_statistics
+
+
 def test_the_default_chooses_its_own_number_of_drafts(predictable):
     _, drafted = both(predictable, None, tokens=40, input_ids=token_ids(1, 6))
     assert drafted.draft_statistics.checked > 0
