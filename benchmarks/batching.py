@@ -11,14 +11,14 @@ from benchmarks import measure, shapes
 from modeling_deepseek_v3 import DeepseekV3ForCausalLM
 
 PROMPT_LENGTHS = range(8, 136, 8)
-NEW_TOKENS = 16
+NEW_TOKENS = 32
 
 
 def new_tokens_a_second(model: Any) -> list[str]:
     """Prefill included."""
     prompts = [measure.random_prompt(model, length, seed=length)[0] for length in PROMPT_LENGTHS]
     padded = pad_sequence(prompts, batch_first=True, padding_side="left")
-    config = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, eos_token_id=-1, pad_token_id=0)
+    config = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, pad_token_id=0)
     settings = transformers.ContinuousBatchingConfig(num_blocks=2 * len(prompts))  # else stock takes most memory
     model.generate(padded[-1:], max_new_tokens=2)  # pages the weights in
     ways = [

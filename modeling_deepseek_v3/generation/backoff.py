@@ -4,7 +4,7 @@ from collections import deque
 from statistics import median_low
 
 # Time is counted in plain steps.
-_ALLOWANCE = 0.025  # what each token may lose to finding out whether drafting pays
+_ALLOWANCE = 0.02  # what each token may lose to finding out whether drafting pays
 _ADVANCE_TOKENS = 64  # the allowance of this many tokens can be spent ahead, while drafting seems to pay
 _MOST_SAVINGS = 8.0  # bounds what a run of misses can give back
 _PASSES_PER_PLAIN_STEP = 16  # a plain step grows with the context, so it is timed again
