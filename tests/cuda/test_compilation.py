@@ -83,6 +83,20 @@ def adapter_training():
     cuda.grouped_outer(narrow, wide, bounds, FP32)
 
 
+def unusual_options():
+    """Branches that no published model takes. Triton also turns each argument of 1 into a constant."""
+    odd = Weight(empty(50, 70, dtype=FP8), empty(3, 2, dtype=FP32), (24, 40), adapters=weight(50, 70, rank=1).adapters)
+    for tokens in (1, 3):
+        cuda.linear(empty(tokens, 70), odd)
+    route(1, 72, 30, Routing(4, 3, 2, 1, True, False, 16))
+    slots, angle = Slots(empty(1, 9, 21), empty(1, 9, 6), 0), empty(1, 1, 3, dtype=FP32)
+    cuda.rope_and_store(empty(1, 1, 1, 6), empty(1, 1, 21), empty(1, 1, 6), angle, angle, False, slots)
+    packed, query, keys = KeyMask(*empty(2, 1, 1, dtype=torch.int64)), empty(1, 1, 1, 26), empty(1, 1, 6)
+    cuda.expanded_attention(query, empty(1, 1, 1, 39), keys, packed, 0.1)
+    cuda.absorbed_attention(query, empty(1, 1, 21), keys, weight(39, 21), packed, 0.1)
+    cuda.grouped_outer(empty(5, 1), empty(5, 70), empty(2, dtype=torch.int64), FP32)
+
+
 MOONLIGHT = {"count": 64, "top_k": 6, "hidden": 2048, "width": 1408}
 # These reach every kernel, and every tile whose size depends on the card.
 ON_EVERY_CARD = {
@@ -151,6 +165,12 @@ def test_kernels_fit_the_card(card, name, tmp_path):
 def test_many_rows_reach_the_fp8_tensor_cores(card, name):
     for kernel in compile_case(card, name):
         assert kernel.name != "_multiply_tiles" or "f32.e4m3.e4m3" in kernel.asm["ptx"]
+
+
+def test_unusual_options_compile():
+    with compiled_for("H100") as kernels:
+        unusual_options()
+    assert len(kernels) == 15 and all(kernel.asm["cubin"] for kernel in kernels)
 
 
 def test_the_warp_groups_of_decoding_share_the_scores():

@@ -100,8 +100,8 @@ def choose_tiles(gpu: Gpu, x_itemsize: int, matrix: Matrix, rows: int, groups: i
     """For `groups` products of about `rows` rows each."""
     if x_itemsize == 4:  # exactness is the point of FP32, and each product takes three passes
         tiles = Tiles(16 if rows <= 16 else 32, 64, 32, 4, 3)
-    elif x_itemsize == 1:  # three programs share a processor: one rescales its sums while the others multiply
-        tiles = Tiles(64, 128, QUANTIZED_WIDTH, 4, 3, 168)
+    elif x_itemsize == 1:  # on Hopper three programs share a processor: one rescales while the others multiply
+        tiles = Tiles(64, 128, QUANTIZED_WIDTH, 4, 3, 168 if gpu.capability == 90 else None)
     elif rows > 64:
         tiles = Tiles(128, 128, 64, 8, 3)
     else:  # bound by memory: narrow the tiles until every processor has some, and keep many loads in flight
