@@ -140,7 +140,7 @@ def stock(shape: str = "lite") -> None:
 
 def decode_in_turns(models: list, prompt: torch.Tensor, turns: int) -> list[float]:
     """Each model's median step. Taking turns exposes all alike to the drift of a shared machine."""
-    times = [[decode_seconds(model, prompt, tokens=16) for model in models] for _ in range(turns)]
+    times = [[decode_seconds(model, prompt, tokens=24) for model in models] for _ in range(turns)]
     return [statistics.median(own) for own in zip(*times, strict=True)]
 
 

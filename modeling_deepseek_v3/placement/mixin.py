@@ -128,10 +128,6 @@ class PlacementMixin(CheckpointMixin):
             self._mark_split(None)
         return self
 
-    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
-        """The host decides where each token of a split model goes, which no graph can hold."""
-        return not self._split and super()._valid_auto_compile_criteria(*args, **kwargs)
-
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The weights. A shared one comes once, under the trunk's name, though an MTP layer precedes `lm_head`."""

@@ -4,6 +4,7 @@ import mmap
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.layers import experts as experts_module
 from modeling_deepseek_v3.layers import read_ahead as reading
 from modeling_deepseek_v3.ops import recording
-from tests.placement.splits import EXPERTS, ON_DISK, load
+from tests.placement.splits import EXPERTS, IDS, ON_DISK, load
 from tests.support import assert_close
 
 X = torch.randn(2, 160, generator=torch.Generator().manual_seed(0))
@@ -84,6 +85,14 @@ def test_a_layer_compiles_to_one_graph(model, monkeypatch):
     monkeypatch.setattr(ops, "experts", lambda x, indices, gates, weights: x * len(weights))
     compiled = torch.compile(model.get_submodule(EXPERTS), fullgraph=True, backend="eager")
     assert torch.equal(compiled(X, INDICES, GATES), X * 8)
+
+
+def test_generate_replays_a_model_that_is_partly_on_disk(fp8_folder, model):
+    placed, arguments = load(fp8_folder, device_map=ON_DISK), {"input_ids": IDS, "max_new_tokens": 16}
+    with mock.patch.object(recording.Recording, "replay", autospec=True, side_effect=recording.Recording.replay) as spy:
+        tokens = placed.generate(**arguments)
+    assert spy.called
+    assert torch.equal(tokens, model.generate(**arguments, disable_compile=True))
 
 
 def test_in_training_an_expert_without_tokens_has_a_gradient_of_zeros(bf16_folder):
