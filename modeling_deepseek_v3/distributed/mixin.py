@@ -5,7 +5,7 @@ The rest of this package is imported only by a model that is distributed.
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import DistributedConfig
 
 from ..checkpoint.loading import assign
+from ..checkpoint.tensors import SCALE_SUFFIX
 from ..errors import UnsupportedError
 from ..layers.mtp import MtpLayer
 from ..placement.mixin import PlacementMixin
@@ -70,6 +71,13 @@ class DistributedMixin(PlacementMixin):
 
             model._sharding = Sharding(model, distributed_config, mesh_manager, device)
         return model
+
+    @cached_property
+    def _ddp_params_and_buffers_to_ignore(self) -> set[str]:
+        """DDP would broadcast FP8 codes, which gloo does not know, and send their scales again before every forward."""
+        scales = [name for name, _ in self.named_buffers() if name.endswith(SCALE_SUFFIX)]
+        names = scales + [name.removesuffix(SCALE_SUFFIX) for name in scales]
+        return {prefix + name for name in names for prefix in ("", "base_model.model.")}  # peft's wrapper asks us too
 
     def independent_ranks(self) -> AbstractContextManager[None]:
         """Under expert parallelism: a block without gradients in which each rank runs as many forwards as it likes.

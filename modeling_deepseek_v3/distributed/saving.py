@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..checkpoint.saving import _staged as staged
+from ..checkpoint.saving import staged
 
 
 class Collector:

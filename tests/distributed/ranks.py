@@ -34,7 +34,7 @@ def join_group(rank, size, folder):
 def _short(t):
     import re
 
-    return re.sub(r"  File .*nn/modules/module.py.*\n.*\n|\s+\^+\n", "", t)[-1800:]
+    return re.sub(r"  File .*nn/modules/module.py.*\n.*\n|\s+\^+\n", "", t)[-1100:]
 
 
 def _work(rank, size, folder, connection):
@@ -43,7 +43,7 @@ def _work(rank, size, folder, connection):
         module, name, arguments = connection.recv()
         try:
             torch.manual_seed(rank)
-            inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
+            getattr(importlib.import_module(module), name).__wrapped__(**arguments)
             connection.send(None)
         except BaseException:
             connection.send(f"rank {rank} of {size}:\n{_short(traceback.format_exc())}")

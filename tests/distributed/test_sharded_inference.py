@@ -29,7 +29,9 @@ def test_logits_equal_those_of_one_process(fp8_folder, bf16_folder, mode):
 @on_ranks(2)
 @torch.no_grad()
 def test_bf16_logits_differ_only_by_rounding(fp8_folder):
-    actual, expected = (load(fp8_folder, how, dtype=torch.bfloat16)(own_batch()).logits for how in ("experts", None))
+    # With one mixture, rounding cannot change a later choice of experts.
+    models = (load(fp8_folder, how, dtype=torch.bfloat16, num_hidden_layers=2) for how in ("experts", None))
+    actual, expected = (model(own_batch()).logits for model in models)
     assert actual.dtype == torch.bfloat16
     assert_close(actual, expected, 2e-2)
 

@@ -22,7 +22,7 @@ def train(model, folder, rows):
         max_steps=STEPS,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=len(rows) // dist.get_world_size(),
-        gradient_checkpointing=True,
+        activation_checkpointing=True,
         optim="sgd",
         learning_rate=RATE,
         lr_scheduler_type="constant",
