@@ -33,9 +33,15 @@ def _patch() -> None:
     wrap(peft.PeftModel, "save_pretrained", _save_from_rank_0)
 
 
-def _inject_and_distribute(original: Original, tuner: Any, *args: Any, **kwargs: Any) -> None:
-    original(tuner, *args, **kwargs)
-    if sharding := getattr(tuner.model, "_sharding", None):
+def _inject_and_distribute(
+    original: Original, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> None:
+    sharding = getattr(model, "_sharding", None)
+    copied = set(getattr(tuner.peft_config[adapter_name], "modules_to_save", None) or ()) - {"score", "classifier"}
+    if sharding and sharding.shards_weights and copied:
+        raise UnsupportedError(f"modules_to_save cannot copy {min(copied)}, which FSDP2 has sharded")
+    original(tuner, model, adapter_name, *args, **kwargs)
+    if sharding:
         sharding.hold_new_parameters()
 
 

@@ -82,10 +82,15 @@ class Pipeline:
 
         ids = (torch.empty(batch, length, dtype=torch.int64, device="meta"),)
         edges = [ids, *[activations(config.hidden_size)] * (self.count - 1), activations(config.vocab_size)]
+        # An empty weight pass makes each backward whole. Split, the experts' products would be computed in both halves.
+        common: dict[str, Any] = {
+            "num_stages": self.count,
+            "device": self.device,
+            "group": self.group,
+            "dw_builder": lambda: lambda: None,
+        }
         return [
-            PipelineStage(
-                Stage(self.model, layers), i, self.count, self.device, edges[i], edges[i + 1], group=self.group
-            )
+            PipelineStage(Stage(self.model, layers), i, input_args=edges[i], output_args=edges[i + 1], **common)
             for i, layers in self.own.items()
         ]
 

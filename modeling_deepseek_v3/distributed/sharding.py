@@ -15,7 +15,7 @@ from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 from ..checkpoint.mtp import TABLES
 from ..errors import UnsupportedError
 from ..layers.moe import MixtureOfExperts
-from ..layers.router import Router
+from ..layers.mtp import SharedHead
 from .exchange import Exchange, ParallelMixture
 from .parameters import Slot, hold, local_part, plain_slots, wrap_for_loading
 
@@ -48,9 +48,11 @@ class Sharding:
             self.shards_weights = False
         if isinstance(layer.mlp, ParallelMixture):
             self._hold(layer.mlp.experts, differs_by_rank=True)
-        self._distribute(layer)
-        if self._is_independent and isinstance(layer, FSDPModule):
-            _keep_gathered(layer)
+        if isinstance(layer.mlp, MixtureOfExperts):
+            self._hold(layer.mlp.gate)  # it may be FP32 in a BF16 model, and FSDP2 wants one dtype in a unit
+        self._shard(layer)
+        for part in _parts(layer):
+            self._hold(part)
 
     def distribute_mtp(self, layer: Any, is_new: bool) -> None:
         tables = self.model.get_input_embeddings(), self.model.get_output_embeddings()
@@ -60,21 +62,28 @@ class Sharding:
         if is_new:
             self.synchronize(layer)
         self.drop_foreign_experts(layer)
+        self._shard(layer.shared_head.head)  # which is called outside the layer
         self.distribute_layer(layer)
+        if self._is_independent:
+            _keep_gathered(layer)
 
     def finish(self) -> None:
         """Distribute what lies around the layers."""
         model, base = self.model, self.model.base_model
-        if head := getattr(model, "score", None):
-            self.synchronize(head)  # it may be new, and drawn on each rank
-        if model.config.tie_word_embeddings and (head := model.get_output_embeddings()):
-            self._hold(base.embed_tokens)
+        if score := getattr(model, "score", None):
+            self.synchronize(score)  # it may be new, and drawn on each rank
+            self._hold(score)
+        if (head := model.get_output_embeddings()) and head.weight is base.embed_tokens.weight:
+            self._hold(base.embed_tokens)  # two FSDP2 units cannot share a parameter
             head.weight = base.embed_tokens.weight
             hold(head, [Slot(head, "weight")], self.mesh, differs_by_rank=False)
         for unit in self._outer_units():
-            self._distribute(unit)
+            if _held_slots(unit):
+                self._shard(unit)
+            self._hold(unit)
+        self._hold(base.rotary_emb)
         # The root is the base model, since peft calls the outer model's `forward` without running its hooks.
-        self._distribute(base)
+        self._shard(base)
         _CAN_RECORD_REGISTRY[base] = base._can_record_outputs  # it goes by class, which FSDP2 has changed
 
     def hold_new_parameters(self) -> None:
@@ -88,7 +97,7 @@ class Sharding:
             raise UnsupportedError("Under expert parallelism an adapter must cover as many experts on every rank")
         for unit in experts:
             self._hold(unit, differs_by_rank=True)
-        for unit in (*layers, *self._outer_units()):
+        for unit in [part for layer in layers for part in _parts(layer)] + self._outer_units():
             self.synchronize(unit)
             self._hold(unit)
 
@@ -107,35 +116,26 @@ class Sharding:
             return
         self._is_independent = True
         try:
-            for unit in self._fsdp_units():
-                _keep_gathered(unit)
+            _keep_gathered(self.model)
             with torch.no_grad():
                 yield
             self.exchange.serve_until_all_finish()
         finally:
             self._is_independent = False
-            for unit in self._fsdp_units():
+            for unit in _fsdp_units(self.model):
                 unit.set_reshard_after_forward(True, recurse=False)
                 unit.reshard()
-
-    def _fsdp_units(self) -> list[FSDPModule]:
-        base = self.model.base_model
-        outer = (module for unit in self._outer_units() for module in unit.modules())  # peft may have wrapped them
-        return [unit for unit in (*outer, *base.layers, base) if isinstance(unit, FSDPModule)]
 
     def _outer_units(self) -> list[nn.Module]:
         base = self.model.base_model
         heads = [] if base is self.model else [child for child in self.model.children() if child is not base]
         return [base.embed_tokens, base.norm, *heads]
 
-    def _distribute(self, unit: nn.Module) -> None:
-        if self.shards_weights:
-            # A router may be FP32 in a BF16 model, and FSDP2 wants one dtype for the gradients of a unit.
-            self._fully_shard(unit, [slot for slot in plain_slots(unit) if not isinstance(slot.module, Router)])
-        self._hold(unit)
-
-    def _fully_shard(self, unit: nn.Module, slots: list[Slot]) -> None:
-        """On the meta device, because `fully_shard` would read every tensor whole."""
+    def _shard(self, unit: nn.Module) -> None:
+        """Hand a unit to FSDP2 on the meta device, because `fully_shard` would read every tensor whole."""
+        if not self.shards_weights or isinstance(unit, Borrowed):
+            return
+        slots = list(plain_slots(unit))
         wholes = [slot.get().detach() for slot in slots]
         for slot, whole in zip(slots, wholes, strict=True):
             slot.replace_data(whole.to("meta"))
@@ -173,11 +173,21 @@ class Borrowed(nn.Module):
         return vars(self)["module"](x)
 
 
+def _parts(layer: nn.Module) -> list[nn.Module]:
+    """The modules that a layer calls. Checkpointing runs their hooks again, but not the layer's own."""
+    return [part for child in layer.children() for part in (child.children() if type(child) is SharedHead else [child])]
+
+
 def _held_slots(unit: nn.Module) -> list[Slot]:
     """FP8 codes never take a gradient, so they stay plain tensors."""
     return [slot for slot in plain_slots(unit) if slot.get().dtype != torch.float8_e4m3fn]
 
 
-def _keep_gathered(unit: FSDPModule) -> None:
-    unit.set_reshard_after_forward(False, recurse=False)
-    unit.unshard()
+def _fsdp_units(root: nn.Module) -> list[FSDPModule]:
+    return [module for module in root.modules() if isinstance(module, FSDPModule)]
+
+
+def _keep_gathered(root: nn.Module) -> None:
+    for unit in _fsdp_units(root):
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.unshard()

@@ -122,6 +122,14 @@ def test_each_rank_decodes_in_its_own_way(bf16_folder):
     assert torch.equal(actual, expected)
 
 
+@pytest.mark.parametrize("mode", ["experts", "fsdp"])
+@on_ranks(2)
+def test_drafting_with_mtp(bf16_folder, mode):
+    prompt, length = own_batch()[:1], 7 - 3 * dist.get_rank()
+    drafted = load(bf16_folder, mode).generate(prompt, max_new_tokens=length, use_mtp=True)
+    assert torch.equal(drafted, load(bf16_folder).generate(prompt, max_new_tokens=length))
+
+
 @on_ranks(2)
 def test_a_rank_with_no_input_serves_the_others(bf16_folder):
     model = load(bf16_folder, "experts")

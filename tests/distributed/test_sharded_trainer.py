@@ -82,7 +82,9 @@ def test_full_training(bf16_folder, tmp_path, mode):
 def test_lora_on_fp8(fp8_folder, tmp_path, mode):
     rows, start = token_ids(4, 6), tmp_path / "start"
     if dist.get_rank() == 0:
-        get_peft_model(load(fp8_folder), LoraConfig(r=4, target_modules=["o_proj", "up_proj"])).save_pretrained(start)
+        get_peft_model(
+            load(fp8_folder), LoraConfig(r=4, target_modules=["o_proj", "up_proj"], init_lora_weights=False)
+        ).save_pretrained(start)
     dist.barrier()
     model, alone = (PeftModel.from_pretrained(load(fp8_folder, how), start, is_trainable=True) for how in (mode, None))
     history = train(model, tmp_path, rows)

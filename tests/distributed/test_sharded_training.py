@@ -10,9 +10,14 @@ from torch.nn.parallel import DistributedDataParallel
 from modeling_deepseek_v3 import UnsupportedError
 from modeling_deepseek_v3.training import losses
 from tests.distributed.ranks import assert_trains_like, load, on_ranks, own_batch
-from tests.support import assert_close
+from tests.support import assert_close, write_checkpoint
 
 TARGETS = ["q_b_proj", "kv_b_proj", "gate_proj", "down_proj"]
+
+
+@pytest.fixture(scope="module")
+def tied_folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tied"), fp8=False, tie_word_embeddings=True)
 
 
 def with_lora(model, **fields):
@@ -43,8 +48,8 @@ def test_what_is_not_fp8_trains_around_fp8(fp8_folder, mode):
 
 
 @on_ranks(2)
-def test_tied_embeddings(bf16_folder):
-    assert_trains_like(*(load(bf16_folder, how, tie_word_embeddings=True) for how in ("experts", None)))
+def test_tied_embeddings(tied_folder):
+    assert_trains_like(*(load(tied_folder, how) for how in ("experts", None)))
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -100,16 +105,18 @@ def test_lora_only_on_experts_of_which_one_rank_gets_no_token(fp8_folder, tmp_pa
 
 
 @on_ranks(2)
-def test_lora_on_the_tables_and_modules_to_save(bf16_folder, tmp_path):
-    model = with_lora(load(bf16_folder, "experts"), target_modules=["embed_tokens"], modules_to_save=["lm_head"])
+def test_lora_on_the_embedding_and_modules_to_save(fp8_folder, tmp_path):
+    model = with_lora(load(fp8_folder, "experts"), target_modules=["embed_tokens"], modules_to_save=["lm_head", "gate"])
     model.save_pretrained(tmp_path)
-    assert_trains_like(model, PeftModel.from_pretrained(load(bf16_folder), tmp_path, is_trainable=True))
+    assert_trains_like(model, PeftModel.from_pretrained(load(fp8_folder), tmp_path, is_trainable=True))
 
 
 @on_ranks(2)
 def test_uneven_adapters_and_merging_are_refused(fp8_folder):
     with pytest.raises(UnsupportedError, match="as many experts on every rank"):
         with_lora(load(fp8_folder, "experts"), target_modules=["o_proj", "experts.0.up_proj"])
+    with pytest.raises(UnsupportedError, match="modules_to_save"):
+        with_lora(load(fp8_folder, "fsdp"), modules_to_save=["lm_head"])
     with pytest.raises(UnsupportedError, match="cannot be merged"):
         with_lora(load(fp8_folder, "experts")).merge_and_unload()
 
