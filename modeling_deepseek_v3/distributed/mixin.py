@@ -3,8 +3,8 @@
 The rest of this package is imported only by a model that is distributed.
 """
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, NoReturn
@@ -79,14 +79,16 @@ class DistributedMixin(PlacementMixin):
         names = scales + [name.removesuffix(SCALE_SUFFIX) for name in scales]
         return {prefix + name for name in names for prefix in ("", "base_model.model.")}  # peft's wrapper asks us too
 
-    def independent_ranks(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def independent_ranks(self) -> Iterator[None]:
         """Under expert parallelism: a block without gradients in which each rank runs as many forwards as it likes.
 
         All ranks must enter it. One that reaches the end serves the others with its experts until they do.
         """
         if self._pipeline or (self._sharding and self._sharding.needs_lockstep):
             raise UnsupportedError("independent_ranks needs expert parallelism: set ep_size")
-        return self._sharding.independent_ranks() if self._sharding else torch.no_grad()
+        with torch.no_grad(), self._sharding.independent_ranks() if self._sharding else nullcontext():
+            yield
 
     def pipeline_stages(self, batch: int, length: int) -> list[Any]:
         """This rank's two stages for microbatches of this shape, to run under `ScheduleDualPipeV`."""
@@ -113,6 +115,8 @@ class DistributedMixin(PlacementMixin):
     def load_mtp(self) -> list[MtpLayer]:
         if self._pipeline:
             raise UnsupportedError("MTP layers do not run under pp_size. They are kept, and saved unchanged")
+        if self.dormant_mtp and self._sharding and self._sharding.is_independent:
+            raise UnsupportedError("Call load_mtp on every rank before independent_ranks")
         return super().load_mtp()
 
     def _holds_same(self, own: Tensor, trunks: Any) -> bool:
@@ -184,7 +188,11 @@ def _on_all_ranks(model: Any, generate: Any) -> Any:
     def generate_together(*args: Any, **kwargs: Any) -> Any:
         if getattr(kwargs.get("assistant_model"), "_sharding", None):
             raise UnsupportedError("assistant_model must be loaded without distributed_config")
-        lockstep = model._sharding.needs_lockstep
+        sharding, lockstep = model._sharding, model._sharding.needs_lockstep
+        if model.dormant_mtp and not sharding.is_independent:
+            drafts = kwargs.get("use_mtp", (kwargs.get("generation_config") or model.generation_config).use_mtp)
+            if sharding.any_rank(bool(drafts)):  # the others serve it with their experts of the MTP layer
+                model.load_mtp()
         with nullcontext() if lockstep else model.independent_ranks():
             return generate(*args, **kwargs | {"synced_gpus": lockstep, "disable_compile": True})
 

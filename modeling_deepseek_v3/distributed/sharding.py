@@ -33,7 +33,7 @@ class Sharding:
             self.exchange = Exchange(self.mesh.get_group("fsdp"), device, experts)
         self.needs_lockstep = config.fsdp_size > 1 and self.exchange is None
         self.shards_weights = config.fsdp_size > 1
-        self._is_independent = False
+        self.is_independent = False
         for layer in model.base_model.layers:
             self.drop_foreign_experts(layer)
 
@@ -64,8 +64,6 @@ class Sharding:
         self.drop_foreign_experts(layer)
         self._shard(layer.shared_head.head)  # which is called outside the layer
         self.distribute_layer(layer)
-        if self._is_independent:
-            _keep_gathered(layer)
 
     def finish(self) -> None:
         """Distribute what lies around the layers."""
@@ -109,20 +107,27 @@ class Sharding:
                 dist.broadcast(data, 0)
                 slot.replace_data(data)
 
+    def any_rank(self, condition: bool) -> bool:
+        votes = torch.tensor(int(condition), device=self.device)
+        dist.all_reduce(votes)
+        return bool(votes)
+
     @contextmanager
     def independent_ranks(self) -> Iterator[None]:
-        if self.exchange is None or self._is_independent:
+        if self.exchange is None or self.is_independent:
             yield
             return
-        self._is_independent = True
+        units = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+        self.is_independent = True
         try:
-            _keep_gathered(self.model)
-            with torch.no_grad():
-                yield
+            for unit in units:
+                unit.set_reshard_after_forward(False, recurse=False)
+                unit.unshard()
+            yield
             self.exchange.serve_until_all_finish()
         finally:
-            self._is_independent = False
-            for unit in _fsdp_units(self.model):
+            self.is_independent = False
+            for unit in units:
                 unit.set_reshard_after_forward(True, recurse=False)
                 unit.reshard()
 
@@ -181,13 +186,3 @@ def _parts(layer: nn.Module) -> list[nn.Module]:
 def _held_slots(unit: nn.Module) -> list[Slot]:
     """FP8 codes never take a gradient, so they stay plain tensors."""
     return [slot for slot in plain_slots(unit) if slot.get().dtype != torch.float8_e4m3fn]
-
-
-def _fsdp_units(root: nn.Module) -> list[FSDPModule]:
-    return [module for module in root.modules() if isinstance(module, FSDPModule)]
-
-
-def _keep_gathered(root: nn.Module) -> None:
-    for unit in _fsdp_units(root):
-        unit.set_reshard_after_forward(False, recurse=False)
-        unit.unshard()

@@ -1,13 +1,14 @@
 """Runs a test on every rank of a group of real processes, over gloo on loopback. Tests share the processes."""
 
 import atexit
+import gc
 import importlib
 import inspect
 import multiprocessing
 import os
 import tempfile
 import traceback
-from functools import wraps
+from functools import cache, wraps
 from multiprocessing.connection import wait
 
 import pytest
@@ -41,6 +42,8 @@ def _short(t):
 
 def _work(rank, size, folder, connection):
     join_group(rank, size, folder)
+    dist.init_device_mesh = cache(dist.init_device_mesh)  # or each load would leave a dozen more threads behind
+    gc.freeze()  # Trainer collects garbage, which would visit all that was imported
     while True:
         module, name, arguments = connection.recv()
         try:

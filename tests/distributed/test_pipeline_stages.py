@@ -4,6 +4,7 @@ import torch.distributed as dist
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.distributed.pipelining import ScheduleDualPipeV
 
+from examples import dualpipe
 from modeling_deepseek_v3 import UnsupportedError
 from modeling_deepseek_v3.training.load import ExpertLoad
 from tests.distributed.ranks import assert_gradients_match, load, on_ranks, whole_gradients
@@ -71,3 +72,17 @@ def test_what_needs_the_whole_model_is_refused(deep_folder):
             call()
     with pytest.raises(UnsupportedError, match="tie_word_embeddings"):
         load(deep_folder, "pipeline", tie_word_embeddings=True)
+
+
+@on_ranks(2)
+def test_the_example_learns_and_saves(deep_folder, tmp_path):
+    model = load(deep_folder, "pipeline", num_hidden_layers=4)
+    text = token_ids(1, 8)
+    history = dualpipe.train(model, text[0], steps=2, length=8, learning_rate=1e-3)
+    model.save_pretrained(tmp_path)
+    if dist.get_rank() == 0:
+        before, after = load(deep_folder, num_hidden_layers=4), load(tmp_path)
+        assert history[0] == pytest.approx(before(text, labels=text).loss.item(), rel=1e-3)
+        assert after(text, labels=text).loss < history[1] < history[0]
+        biases = [[layer.mlp.gate.e_score_correction_bias for layer in one.model.layers[1:]] for one in (before, after)]
+        assert not any(map(torch.equal, *biases))

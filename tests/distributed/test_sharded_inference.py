@@ -115,10 +115,10 @@ def test_each_rank_decodes_in_its_own_way(bf16_folder):
         {"num_beams": 2},
         {"cache_implementation": "static"},
         {"prefill_chunk_size": 2},
-        {"prompt_lookup_num_tokens": 2},
+        {"use_mtp": True},
     ]
     prompt, way = own_batch()[:1], ways[dist.get_rank()]
-    actual, expected = (load(bf16_folder, how).generate(prompt, max_new_tokens=4, **way) for how in ("experts", None))
+    actual, expected = (load(bf16_folder, how).generate(prompt, max_new_tokens=6, **way) for how in ("experts", None))
     assert torch.equal(actual, expected)
 
 
@@ -126,8 +126,9 @@ def test_each_rank_decodes_in_its_own_way(bf16_folder):
 @on_ranks(2)
 def test_drafting_with_mtp(bf16_folder, mode):
     prompt, length = own_batch()[:1], 7 - 3 * dist.get_rank()
-    drafted = load(bf16_folder, mode).generate(prompt, max_new_tokens=length, use_mtp=True)
-    assert torch.equal(drafted, load(bf16_folder).generate(prompt, max_new_tokens=length))
+    model, expected = load(bf16_folder, mode), load(bf16_folder).generate(prompt, max_new_tokens=length)
+    for drafts in ({}, {"num_mtp_drafts": 2}):
+        assert torch.equal(model.generate(prompt, max_new_tokens=length, use_mtp=True, **drafts), expected)
 
 
 @on_ranks(2)

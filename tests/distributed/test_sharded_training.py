@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from modeling_deepseek_v3 import UnsupportedError
 from modeling_deepseek_v3.training import losses
-from tests.distributed.ranks import assert_trains_like, load, on_ranks, own_batch
-from tests.support import assert_close, write_checkpoint
+from tests.distributed.ranks import assert_trains_like, load, on_ranks, own_batch, whole_gradients
+from tests.support import assert_close, token_ids, write_checkpoint
 
 TARGETS = ["q_b_proj", "kv_b_proj", "gate_proj", "down_proj"]
 
@@ -45,6 +45,18 @@ def test_two_copies_of_the_experts(bf16_folder):
 @on_ranks(2)
 def test_what_is_not_fp8_trains_around_fp8(fp8_folder, mode):
     assert_trains_like(load(fp8_folder, mode), load(fp8_folder))
+
+
+@on_ranks(2)
+def test_autocast_with_an_fp32_model(bf16_folder):
+    model, whole = (load(bf16_folder, how, num_hidden_layers=2).train() for how in ("experts", None))
+    with torch.autocast("cpu", torch.bfloat16):
+        actual, expected = (one(token_ids(2, 6), labels=token_ids(2, 6)).loss for one in (model, whole))
+    (actual + expected).backward()
+    assert_close(actual, expected, 1e-2)
+    for name, gradient in whole_gradients(model).items():
+        if whole.get_parameter(name).grad.any():
+            assert_close(gradient, whole.get_parameter(name).grad, 5e-2)
 
 
 @on_ranks(2)
