@@ -1,6 +1,6 @@
 """Expert parallelism on two ranks of one thread, beside one such rank; and V3's calculated memory and traffic.
 
-python -m benchmarks.distributed [--stock]
+python -m benchmarks.distributed
 python -m benchmarks.distributed --calculate
 """
 
@@ -54,22 +54,18 @@ def rates(model: Any, lengths: list[int], sequences: int) -> list[float]:
     return [*found, sequences / measure.decode_seconds(model, prompt, tokens=12)]
 
 
-def sharded(model_class: Any, folder: Path) -> Any:
+def sharded(folder: Path) -> Any:
     config = transformers.DistributedConfig(fsdp_size=RANKS, ep_size=RANKS)
-    return model_class.from_pretrained(folder, dtype=torch.bfloat16, distributed_config=config)
+    return DeepseekV3ForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, distributed_config=config)
 
 
-def compare(folder: Path, stock_folder: Path | None, lengths: list[int]) -> dict[str, list[float]]:
+def compare(folder: Path, lengths: list[int]) -> dict[str, list[float]]:
     """Each setting works on two sequences in all."""
     whole = DeepseekV3ForCausalLM.from_pretrained(folder)
     found = {"One rank": rates(whole, lengths, RANKS) if dist.get_rank() == 0 else [0.0] * (len(lengths) + 1)}
     dist.barrier()
-    found["Two ranks, expert parallel"] = rates(sharded(DeepseekV3ForCausalLM, folder), lengths, 1)
+    found["Two ranks, expert parallel"] = rates(sharded(folder), lengths, 1)
     found["Two whole copies"] = rates(whole, lengths, 1)
-    if stock_folder:
-        found["Stock, two ranks, expert parallel"] = rates(
-            sharded(transformers.DeepseekV3ForCausalLM, stock_folder), lengths, 1
-        )
     return found
 
 
@@ -117,15 +113,13 @@ def calculate() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", default="lite", choices=shapes.SHAPES)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[512, 2048])
-    parser.add_argument("--stock", action="store_true", help="also run stock's expert parallelism, on BF16")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[512])
     parser.add_argument("--calculate", action="store_true")
     args = parser.parse_args()
     if args.calculate:
         return calculate()
 
-    stock_folder = shapes.checkpoint(args.shape, fp8=False) if args.stock else None
-    first, second = on_ranks(compare, shapes.checkpoint(args.shape), stock_folder, args.lengths)
+    first, second = on_ranks(compare, shapes.checkpoint(args.shape), args.lengths)
     totals = {name: torch.tensor(first[name]) + torch.tensor(second[name]) for name in first}
     rows = [
         [name, *(f"{rate:,.1f} ({rate / one:.2f}×)" for rate, one in zip(total, totals["One rank"], strict=True))]

@@ -69,9 +69,10 @@ def wrap_for_loading(module: nn.Module, state: dict[str, Tensor], prefix: str, *
     """Let `load_state_dict` take ordinary tensors."""
     for name, parameter in module._parameters.items():
         given = state.get(prefix + name)
-        if isinstance(parameter, DTensor) and given is not None and not isinstance(given, DTensor):
-            if given.shape in (parameter.shape, parameter.to_local().shape):  # PyTorch reports any other
-                state[prefix + name] = local_part(given, parameter)
+        if given is None or isinstance(given, DTensor) or not isinstance(parameter, DTensor):
+            continue
+        if given.shape in (parameter.shape, parameter.to_local().shape):  # PyTorch reports any other
+            state[prefix + name] = local_part(given, parameter)
 
 
 def _unwrap_for_saving(module: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:

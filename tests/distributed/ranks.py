@@ -34,12 +34,6 @@ def join_group(rank, size, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
 
 
-def _short(t):
-    import re
-
-    return re.sub(r"  File .*nn/modules/module.py.*\n.*\n|\s+\^+\n", "", t)[-1100:]
-
-
 def _work(rank, size, folder, connection):
     join_group(rank, size, folder)
     dist.init_device_mesh = cache(dist.init_device_mesh)  # or each load would leave a dozen more threads behind
@@ -51,7 +45,7 @@ def _work(rank, size, folder, connection):
             getattr(importlib.import_module(module), name).__wrapped__(**arguments)
             connection.send(None)
         except BaseException:
-            connection.send(f"rank {rank} of {size}:\n{_short(traceback.format_exc())}")
+            connection.send(f"rank {rank} of {size}:\n{traceback.format_exc()}")
 
 
 class _Group:
