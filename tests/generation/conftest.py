@@ -1,6 +1,7 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.support import TINY, token_ids, write_checkpoint
 
@@ -34,3 +35,13 @@ def padded():
     """Three prompts of 9, 5 and 2 tokens, padded on the left."""
     mask = (torch.arange(9) >= torch.tensor([[0], [4], [7]])).long()
     return {"input_ids": token_ids(3, 9).where(mask.bool(), TINY["pad_token_id"]), "attention_mask": mask}
+
+
+@pytest.fixture
+def tokenizer():
+    vocabulary = {f"w{index}": index for index in range(1, TINY["vocab_size"])} | {
+        "abcdef": 0
+    }  # stop_strings probes it
+    words = Tokenizer(models.WordLevel(vocabulary, "abcdef"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1", padding_side="left")

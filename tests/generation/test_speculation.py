@@ -6,7 +6,6 @@ import peft
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, DynamicCache, LogitsProcessor, StaticCache, StoppingCriteria
 
 from modeling_deepseek_v3 import UnsupportedError
@@ -29,16 +28,6 @@ def assert_some_drafts_were_right_and_some_wrong(output):
     statistics = output.draft_statistics
     assert 0 < statistics.accepted < statistics.checked
     assert statistics.passes < statistics.steps
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    vocabulary = {f"w{index}": index for index in range(1, TINY["vocab_size"])} | {
-        "abcdef": 0
-    }  # stop_strings probes it
-    words = Tokenizer(models.WordLevel(vocabulary, "abcdef"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1", padding_side="left")
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
