@@ -72,7 +72,7 @@ def _fused_weights(module: nn.Module) -> tuple[Weight, ...] | None:
 
 
 def _runs_only_known_code(module: nn.Module) -> bool:
-    """A replay runs no Python. Transformers' own hooks, which stay once hidden states were asked for, may be skipped."""
+    """A replay runs no Python. It may skip Transformers' own hooks, which stay once hidden states are asked for."""
     is_known = type(module) in (nn.Embedding, nn.ModuleList) or type(module).__module__.startswith(_OWN_CODE)
     hooks = [
         hook for hook in module._forward_hooks.values() if getattr(hook, "__module__", "") != output_capturing.__name__

@@ -89,7 +89,7 @@ def rotate_and_append(
     cache_arguments: dict[str, Any],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The rotated query, and the latents (B, S, R) and rotary keys (B, S, P) of the whole history."""
-    layer = _writable_layer(cache, layer_idx, latent)
+    layer: Any = _writable_layer(cache, layer_idx, latent)
     if isinstance(layer, (GrowingLayer, CapturedLayer)):
         slots = layer.extend(latent, rope_key)
     elif layer is not None:

@@ -152,6 +152,7 @@ def test_kernels_fit_the_card(card, name, tmp_path):
     for kernel in kernels:
         ptx = kernel.asm["ptx"]
         assert kernel.metadata.shared <= CARDS[card].shared_memory, kernel.name
+        assert (kernel.metadata.tmem_size or 0) <= 512, f"{kernel.name} overflows Blackwell's tensor memory"
         assert stack_bytes(kernel, tmp_path) <= MOST_STACK_BYTES, kernel.name
         if kernel.name in PRODUCTS:
             assert "cp.async.cg" in ptx, f"{kernel.name} does not load ahead, 16 bytes at a time"
