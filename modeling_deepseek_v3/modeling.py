@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -131,18 +130,20 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
         if balance is not None:
             terms["balance_loss"] = balance.total(sequence_ids(hidden, attention_mask, position_ids))
 
+        kept, vocab_size = slice_logits_to_keep(hidden, logits_to_keep), self.config.vocab_size
         if skip_logits is None:
             skip_logits = self.training and "num_items_in_batch" in kwargs
-        skip_logits = skip_logits and labels is not None and self.loss_function is causal_lm_loss
-        kept, loss = slice_logits_to_keep(hidden, logits_to_keep), None
-        logits = None if skip_logits else project(self.lm_head, kept)
-        if labels is not None:
-            loss_function = partial(causal_lm_loss, head=self.lm_head) if skip_logits else self.loss_function
-            loss = loss_function(kept if skip_logits else logits, labels, self.config.vocab_size, **kwargs)
+        loss: Any
+        if labels is not None and skip_logits and self.loss_function is causal_lm_loss:
+            logits, loss = None, causal_lm_loss(kept, labels, vocab_size, self.lm_head, **kwargs)
+        else:
+            logits = project(self.lm_head, kept)
+            loss = None if labels is None else self.loss_function(logits, labels, vocab_size, **kwargs)
         if labels is not None and terms:
-            added = balance_loss_weight * terms.get("balance_loss", 0) + mtp_loss_weight * terms.get("mtp_loss", 0)
+            weights = {"balance_loss": balance_loss_weight, "mtp_loss": mtp_loss_weight}
+            added = sum(weights[name] * term.to(loss.device) for name, term in terms.items())
             share = share_of_batch(next_tokens(labels, **kwargs), **kwargs).to(loss.device)
-            terms["lm_loss"], loss = loss / share, loss + share * added.to(loss.device)
+            terms["lm_loss"], loss = loss / share, loss + share * added
         return DeepseekV3CausalLMOutput(
             loss=loss,
             logits=logits,

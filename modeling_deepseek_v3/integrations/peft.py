@@ -71,7 +71,7 @@ def _inject_without_collecting(original: Original, tuner: Any, model: nn.Module,
             gc.enable()
 
 
-def _prepare_config(original: Original, config: Any, model: nn.Module, conversions: Any) -> None:
+def _prepare_config(original: Original, config: Any, model: Any, conversions: Any) -> None:
     if find_trunk(model) is None:
         original(config, model, conversions)
     elif config.peft_type == "LORA":

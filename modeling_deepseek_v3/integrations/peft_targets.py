@@ -65,7 +65,7 @@ def _unfuse_experts(config: Any, names: list[str]) -> None:
     config.target_modules = config.target_modules or set()
     matched = {name for name in names if check_target_module_exists(config, name)}
     is_wanted = re.compile("|".join(regexes.values())).fullmatch
-    if not matched.issuperset(filter(is_wanted, names)):
+    if not all(name in matched for name in names if is_wanted(name)):
         # A list cannot say "of every expert" without naming each, and peft tries each entry on each module.
         config.target_modules = "|".join(
             [*regexes.values(), *(re.escape(name) for name in sorted(matched) if not is_wanted(name))]

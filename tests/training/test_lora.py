@@ -20,7 +20,7 @@ EXPERTS = [f"layers.{layer}.mlp.experts.{index}" for layer in (1, 2) for index i
 
 
 def test_gradients_equal_stocks_in_every_layer(model, stock):
-    """Stock has no adapter on one expert, so its gradient for each whole matrix G gives A's as s·BᵀG and B's as s·GAᵀ."""
+    """From stock's gradient G of each whole matrix, that of A is s·BᵀG and that of B is s·GAᵀ."""
     ours, oracle = adapted(model, r=4, lora_alpha=8), copy.deepcopy(stock)
     width, views = TINY["moe_intermediate_size"], {}
     for name in adapted_modules(ours):
