@@ -60,8 +60,9 @@ class DistributedMixin(PlacementMixin):
         patch_peft()
         model._is_distributed_loading_by_transformers, model._fsdp_size = True, distributed_config.fsdp_size
         ranks = mesh_manager.get_mesh("pp")
-        is_cpu = ranks.device_type == "cpu"
-        device = torch.device(ranks.device_type, None if is_cpu else torch.accelerator.current_device_index())
+        device = torch.device(ranks.device_type)
+        if device.type != "cpu":
+            device = torch.device(device.type, torch.accelerator.current_device_index())
         if distributed_config.pp_size > 1:
             from .pipeline import Pipeline
 

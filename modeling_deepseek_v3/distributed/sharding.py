@@ -87,7 +87,7 @@ class Sharding:
     def hold_new_parameters(self) -> None:
         """Take in what was added to the loaded model, such as adapters. Rank 0's values win."""
         layers = self.model.base_model.layers
-        experts = [layer.mlp.experts for layer in layers if isinstance(layer.mlp, ParallelMixture)]
+        experts: list[nn.Module] = [layer.mlp.experts for layer in layers if isinstance(layer.mlp, ParallelMixture)]
         shapes = [[tuple(slot.get().shape) for slot in _held_slots(unit)] for unit in experts]
         everyones: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyones, shapes)

@@ -156,7 +156,7 @@ def test_modes_that_depend_on_the_model_are_refused(fp8_folder):
     with pytest.raises(UnsupportedError, match="needs 8 layers"):
         load(fp8_folder, "pipeline")
     with pytest.raises(UnsupportedError, match="needs expert parallelism"):
-        load(fp8_folder, "fsdp").independent_ranks()
+        load(fp8_folder, "fsdp").independent_ranks().__enter__()
     model = load(fp8_folder, "experts")
     for name, call in {
         "assistant_model": lambda: model.generate(own_batch(), assistant_model=model),
