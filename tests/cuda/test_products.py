@@ -81,6 +81,13 @@ def test_many_rows_multiply_in_fp8(dtype, ue8m0, ranks):
     assert_close(cuda.linear(x, w), quantized_linear(x, w), TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_whole_blocks_are_read_without_masks(tokens):
+    x, w = torch.randn(tokens, 256).to(FP16), weight(256, 256)
+    expected = quantized_linear(x, w) if tokens > dense.FEW_ROWS else reference.linear(x.double(), w)
+    assert_close(cuda.linear(x, w), expected, TOLERANCE[FP16])
+
+
 @pytest.mark.parametrize(("interpreter", "dtype"), [("A100", FP16), ("H100", FP32)], indirect=["interpreter"])
 def test_many_rows_keep_their_precision_without_fp8_units_or_in_fp32(interpreter, dtype):
     x, w = torch.randn(150, 200).to(dtype), weight(136, 200)
