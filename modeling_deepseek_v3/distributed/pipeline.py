@@ -71,6 +71,7 @@ class Pipeline:
         if group.rank() > 0:
             base.embed_tokens = base.norm = model.lm_head = None
         base.register_forward_pre_hook(_refuse_to_run)
+        model.generate = _refuse_to_run
 
     def stages(self, batch: int, length: int) -> list[PipelineStage]:
         """With its shapes given, a stage is spared a trial run on made-up values, which the routers would count."""
@@ -95,5 +96,5 @@ class Pipeline:
         ]
 
 
-def _refuse_to_run(*_: Any) -> None:
+def _refuse_to_run(*_: Any, **__: Any) -> None:
     raise UnsupportedError("With pp_size, a rank holds only some layers: run `pipeline_stages()` under a schedule")
