@@ -14,10 +14,14 @@ __all__ = [
     "DeepseekV3ForSequenceClassification",
     "DeepseekV3Model",
     "DraftStatistics",
+    "ExpertLoad",
     "Placement",
     "PlacementError",
+    "RecipeCallback",
     "UnsupportedError",
     "plan_placement",
+    "plot_expert_load",
+    "update_router_bias",
 ]
 
 # Our command lives in this package and loads no model. Importing Transformers would add seconds to `--help`.
@@ -28,5 +32,7 @@ if Path(sys.argv[0]).name not in ("deepseek-v3", "deepseek-v3.exe"):
     from .placement.plan import Placement
     from .placement.planner import plan_placement
     from .registration import register
+    from .training.callback import RecipeCallback
+    from .training.load import ExpertLoad, plot_expert_load, update_router_bias
 
     register()

@@ -253,8 +253,17 @@ def test_expanded_attention(dtype, plain, seed, queries, past, kind):
     keys = queries + past
     inputs = [torch.randn(2, *rest).to(dtype) for rest in [(queries, 3, plain + 10), (keys, 3, plain + 27), (keys, 10)]]
     mask = key_mask(kind, queries, keys)
-    expected, _ = reference.attention_with_weights(*(x.double() for x in inputs), mask, 0.3)
-    assert_close(cpu.expanded_attention(*inputs, mask, 0.3), expected, TOLERANCE[dtype])
+    exact = [x.double().requires_grad_() for x in inputs]
+    expected, _ = reference.attention_with_weights(*exact, mask, 0.3)
+    actual = cpu.expanded_attention(*(x.requires_grad_() for x in inputs), mask, 0.3)
+    assert_close(actual, expected, TOLERANCE[dtype])
+    of_output = torch.randn_like(actual)
+    # Together, since a lone key leaves the queries a gradient of exactly zero.
+    ours, theirs = (
+        torch.autograd.grad(actual, inputs, of_output),
+        torch.autograd.grad(expected, exact, of_output.double()),
+    )
+    assert_close(*(torch.cat([x.flatten() for x in each]) for each in (ours, theirs)), 2 * TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize(("dtype", "stored", "rank"), [(BF16, FP8, 0), (BF16, BF16, 0), (FP32, FP8, 0), (FP32, FP8, 6)])

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from .. import reference
 from ..operands import KeyMask, Weight
 from .flash import Shape, attend
+from .flash_gradient import gradients
 from .groups import interleaved_groups
 from .language import F32, Integer, Value, loop, minimum, read, round_up, write
 from .launch import Kernel, address_of, reserve
@@ -23,14 +26,28 @@ _value_windows = lru_cache(maxsize=256)(windows)
 
 
 def expanded_attention(query: Tensor, expanded: Tensor, rope_keys: Tensor, mask: KeyMask, scale: float) -> Tensor:
-    batch, queries, heads, width = query.shape
-    plain = width - rope_keys.shape[-1]
-    if not _fits(query, expanded, rope_keys, mask) or expanded.shape[2] != heads:
+    """Alone among the kernels, it is differentiable."""
+    if not _fits(query, expanded, rope_keys, mask) or expanded.shape[2] != query.shape[2]:
         return reference.expanded_attention(query, expanded, rope_keys, mask, scale)
-    shape = Shape(query.dtype, plain, width - plain, expanded.shape[-1] - plain, value_offset=plain)
-    query, out = query.contiguous(), query.new_empty(batch, queries, heads, shape.value)
-    attend(query.data_ptr(), out.data_ptr(), (batch, queries, heads), expanded, rope_keys, shape, mask, scale)
-    return out
+    return _ExpandedAttention.apply(query.contiguous(), expanded, rope_keys, mask, scale)
+
+
+class _ExpandedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, expanded: Tensor, rope_keys: Tensor, mask: KeyMask, scale: float) -> Tensor:
+        (batch, queries, heads, width), rotary = query.shape, rope_keys.shape[-1]
+        sizes, plain = (batch, queries, heads), width - rotary
+        shape = Shape(query.dtype, plain, rotary, expanded.shape[-1] - plain, value_offset=plain)
+        out, statistics = query.new_empty(*sizes, shape.value), query.new_empty(*sizes, 2, dtype=torch.float32)
+        attend(query.data_ptr(), out.data_ptr(), sizes, expanded, rope_keys, shape, mask, scale, statistics.data_ptr())
+        ctx.save_for_backward(query, expanded, rope_keys, out, statistics)
+        ctx.settings = shape, mask, scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor | None, ...]:
+        return *gradients((*ctx.saved_tensors, of_out), *ctx.settings), None, None
 
 
 def absorbed_attention(

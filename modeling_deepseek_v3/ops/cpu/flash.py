@@ -48,6 +48,7 @@ from .vectors import (
     load_bits,
     load_scalar,
     outer_sums,
+    outer_tile,
     prefetch,
     spread,
     store,
@@ -56,10 +57,10 @@ from .vectors import (
 )
 
 _VECTORS = 3
-_TILE_ROWS = _VECTORS * LANES
-_LINE = _VECTORS * VECTOR_BYTES  # one number for each row of a tile
-_TILE_KEYS = 128
-_PADDING = 16  # keys and value widths are rounded up to this, a multiple of every register tile's height
+TILE_ROWS = _VECTORS * LANES
+LINE = _VECTORS * VECTOR_BYTES  # one number for each row of a tile
+TILE_KEYS = 128
+PADDING = 16  # keys and value widths are rounded up to this, a multiple of every register tile's height
 _STATE_BYTES = 2**19  # a task's queries and sums stay in the second-level cache
 _NO_SCORE = -1e30  # finite, so that a row that has seen nothing yet makes no NaN
 
@@ -95,15 +96,15 @@ class Shape(NamedTuple):
 
     @property
     def value_stride(self) -> int:
-        return round_up(self.value, _PADDING) * 4 | CACHE_LINE
+        return round_up(self.value, PADDING) * 4 | CACHE_LINE
 
     @property
     def state_bytes(self) -> int:
-        return (_State.HEADER_LINES + self.key_words + round_up(self.value, _PADDING)) * _LINE
+        return (_State.HEADER_LINES + self.key_words + round_up(self.value, PADDING)) * LINE
 
     @property
     def shared_bytes(self) -> int:
-        return _TILE_KEYS * (4 + _LINE + self.key_stride + self.value_stride)
+        return TILE_KEYS * (4 + LINE + self.key_stride + self.value_stride)
 
 
 class _Shared:
@@ -111,9 +112,9 @@ class _Shared:
 
     def __init__(self, scratch: Value, shape: Shape) -> None:
         self.positions = scratch  # as floats; -1 for a key that nobody sees
-        self.scores = self.positions + _TILE_KEYS * 4
-        self.keys = self.scores + _TILE_KEYS * _LINE
-        self.values = self.keys + _TILE_KEYS * shape.key_stride
+        self.scores = self.positions + TILE_KEYS * 4
+        self.keys = self.scores + TILE_KEYS * LINE
+        self.values = self.keys + TILE_KEYS * shape.key_stride
 
 
 class _State:
@@ -123,34 +124,42 @@ class _State:
 
     def __init__(self, scratch: Value, shape: Shape, tile: Value) -> None:
         base = scratch + shape.shared_bytes + tile * shape.state_bytes
-        self.reach, self.starts, self.ends, self.largest, self.weight = (base + n * _LINE for n in range(5))
-        self.queries = base + self.HEADER_LINES * _LINE
-        self.sums = self.queries + shape.key_words * _LINE
+        self.reach, self.starts, self.ends, self.largest, self.weight = (base + n * LINE for n in range(5))
+        self.queries = base + self.HEADER_LINES * LINE
+        self.sums = self.queries + shape.key_words * LINE
 
 
 def attend(
     query: int, out: int, sizes: tuple[int, int, int], keys: Tensor, rope_keys: Tensor, shape: Shape,
-    mask: KeyMask, scale: float,
+    mask: KeyMask, scale: float, statistics: int = 0,
 ) -> None:  # fmt: skip
-    """`query` and `out` are contiguous, with (B, Q, H) rows. `keys` is (B, S, width) or (B, S, H, width)."""
+    """`query` and `out` are contiguous, with (B, Q, H) rows. `keys` is (B, S, width) or (B, S, H, width).
+
+    `statistics` receives each row's largest score and total weight, for the gradient.
+    """
     (batch, queries, heads), strides = sizes, keys.stride()
     groups, per_group = (heads, strides[2]) if len(strides) == 4 else (1, 0)
     key_count = keys.shape[1] if mask.valid is None else min(keys.shape[1], mask.valid.shape[1])
     all_rows, rows = batch * queries * heads, queries * heads // groups
-    segments = _count_segments(key_count) if groups == 1 and all_rows <= _MOST_SEGMENTED_ROWS else 1
+    segments = _count_segments(key_count) if groups == 1 and all_rows <= _MOST_SEGMENTED_ROWS and not statistics else 1
     partial = reserve("segments", all_rows * segments * (shape.value + 2) * 4) if segments > 1 else 0
 
     most_tiles, scratch_bytes = _scratch(shape)
     strands = batch * groups * segments
-    tiles = max(1, min(most_tiles, ceil_div(rows, _TILE_ROWS) * strands // (4 * torch.get_num_threads())))
+    tiles = max(1, min(most_tiles, ceil_div(rows, TILE_ROWS) * strands // (4 * torch.get_num_threads())))
     _attend(
-        strands * ceil_div(rows, tiles * _TILE_ROWS), scratch_bytes, query, out, partial, queries, heads, groups,
-        tiles * _TILE_ROWS, key_count, segments, keys.data_ptr(), *strides[:2], per_group, rope_keys.data_ptr(),
-        *rope_keys.stride()[:2], 0 if mask.start is None else mask.start.data_ptr(), mask.end.data_ptr(),
-        *((0, 0) if mask.valid is None else (mask.valid.data_ptr(), mask.valid.shape[1])), scale * LOG2_E, shape=shape,
+        strands * ceil_div(rows, tiles * TILE_ROWS), scratch_bytes, query, out, partial, queries, heads, groups,
+        tiles * TILE_ROWS, key_count, segments, keys.data_ptr(), *strides[:2], per_group, rope_keys.data_ptr(),
+        *rope_keys.stride()[:2], *mask_arguments(mask), statistics, scale * LOG2_E, shape=shape,
     )  # fmt: skip
     if segments > 1:
         _merge(all_rows, 0, partial, out, segments, dtype=shape.dtype, width=shape.value)
+
+
+def mask_arguments(mask: KeyMask) -> tuple[int, int, int, int]:
+    """The addresses of start, end and valid, or 0, and the length of a row of the last."""
+    valid = (0, 0) if mask.valid is None else (mask.valid.data_ptr(), mask.valid.shape[1])
+    return 0 if mask.start is None else mask.start.data_ptr(), mask.end.data_ptr(), *valid
 
 
 def _segment_start(index: Any) -> Any:
@@ -174,14 +183,14 @@ def _attend(
     task_rows: Value, key_count: Value, segments: Value,
     keys: Value, keys_per_sequence: Value, keys_per_key: Value, keys_per_group: Value,
     rope_keys: Value, rope_per_sequence: Value, rope_per_key: Value,
-    starts: Value, ends: Value, valid: Value, valid_stride: Value, scale: Real, *, shape: Shape,
+    starts: Value, ends: Value, valid: Value, valid_stride: Value, statistics: Value, scale: Real, *, shape: Shape,
 ) -> None:  # fmt: skip
     size, sharing = shape.dtype.itemsize, heads // groups
     blocks = ceil_div(queries * sharing, task_rows)
     top = (blocks - 1 - task % blocks) * task_rows  # the last queries see the most keys, so they go first
     rows, segment = minimum(queries * sharing - top, task_rows), task // blocks % segments
     group, sequence = task // blocks // segments % groups, task // blocks // segments // groups
-    tiles, shared = ceil_div(rows, _TILE_ROWS), _Shared(scratch, shape)
+    tiles, shared = ceil_div(rows, TILE_ROWS), _Shared(scratch, shape)
 
     def locate(row: Value) -> tuple[Value, Value]:
         token = sequence * queries + (top + row) // sharing
@@ -191,10 +200,10 @@ def _attend(
     first, stop = Variable(key_count), Variable(0)
     for tile in loop(0, tiles):
         state, lowest, highest = _State(scratch, shape, tile), Variable(key_count), Variable(0)
-        lanes = minimum(rows - tile * _TILE_ROWS, _TILE_ROWS)
-        clear(state.reach, _State.HEADER_LINES * _TILE_ROWS)
+        lanes = minimum(rows - tile * TILE_ROWS, TILE_ROWS)
+        clear(state.reach, _State.HEADER_LINES * TILE_ROWS)
         for lane in loop(0, lanes):
-            token, _ = locate(tile * _TILE_ROWS + lane)
+            token, _ = locate(tile * TILE_ROWS + lane)
             start, end = Variable(begin), minimum(minimum(item(ends, token), key_count), finish)
             with when(starts > 0):
                 start.set(maximum(item(starts, token), begin))
@@ -208,62 +217,70 @@ def _attend(
         first.set(minimum(first, lowest))
         stop.set(maximum(stop, highest))
         with when(highest > 0):
-            clear(state.queries, (shape.state_bytes - _State.HEADER_LINES * _LINE) // 4)
+            clear(state.queries, (shape.state_bytes - _State.HEADER_LINES * LINE) // 4)
             for lane in loop(0, lanes):
-                _, row = locate(tile * _TILE_ROWS + lane)
+                _, row = locate(tile * TILE_ROWS + lane)
                 _load_query(shape, state, lane, query + row * ((shape.plain + shape.rotary) * size))
 
-    for left in loop(first // _TILE_KEYS * _TILE_KEYS, stop, _TILE_KEYS):
-        count = minimum(stop - left, _TILE_KEYS)
+    for left in loop(first // TILE_KEYS * TILE_KEYS, stop, TILE_KEYS):
+        count = minimum(stop - left, TILE_KEYS)
         own_keys = keys + (sequence * keys_per_sequence + group * keys_per_group + left * keys_per_key) * size
         own_rope = rope_keys + (sequence * rope_per_sequence + left * rope_per_key) * size
         own_valid = where(valid > 0, valid + sequence * valid_stride, 0)
-        with when(_mark_positions(shared, left, count, own_valid)):
+        with when(mark_positions(shared.positions, left, count, own_valid)):
             _stage(shape, shared, own_keys, keys_per_key * size, own_rope, rope_per_key * size, count)
             for tile in loop(0, tiles):
                 state = _State(scratch, shape, tile)
                 seen = minimum(item(state.reach, 1) - left, count)
                 with when((seen > 0) & (item(state.reach, 0) < left + count)):
-                    used = minimum(ceil_div(rows - tile * _TILE_ROWS, LANES), _VECTORS)
+                    used = minimum(ceil_div(rows - tile * TILE_ROWS, LANES), _VECTORS)
                     for vectors in cases(used, range(1, _VECTORS + 1)):
-                        _update(shape, shared, state, vectors, round_up(seen, _PADDING), scale)
+                        _update(shape, shared, state, vectors, round_up(seen, PADDING), scale)
 
     for own in loop(0, rows):
-        state, lane, (_, row) = _State(scratch, shape, own // _TILE_ROWS), own % _TILE_ROWS, locate(own)
+        state, lane, (_, row) = _State(scratch, shape, own // TILE_ROWS), own % TILE_ROWS, locate(own)
         with when(segments.equals(1)):
             _end_row(shape, state, lane, shape.dtype, out + row * (shape.value * size))
-        with when(segments > 1):
-            target = partial + (row * segments + segment) * ((shape.value + 2) * 4)
+        target = where(
+            statistics > 0, statistics + row * 8, partial + (row * segments + segment) * ((shape.value + 2) * 4)
+        )
+        with when((segments > 1) | (statistics > 0)):
             write(target, read(state.largest + lane * 4, F32))
             write(target + 4, read(state.weight + lane * 4, F32))
-            with when(item(state.reach, 1) > 0):
-                _end_row(shape, state, lane, torch.float32, target + 8)
+        with when((segments > 1) & (item(state.reach, 1) > 0)):
+            _end_row(shape, state, lane, torch.float32, target + 8)
 
 
 def _load_query(shape: Shape, state: _State, lane: Value, query: Value) -> None:
     word_dtype = shape.dtype if shape.per_word == 1 else torch.float32  # a pair is moved as it is
     for word in loop(0, shape.key_words):
-        write(state.queries + word * _LINE + lane * 4, load_scalar(word_dtype, query + word * word_dtype.itemsize))
+        write(state.queries + word * LINE + lane * 4, load_scalar(word_dtype, query + word * word_dtype.itemsize))
 
 
 def _end_row(shape: Shape, state: _State, lane: Value, dtype: torch.dtype, target: Value) -> None:
     weight = read(state.weight + lane * 4, F32)
     factor = 1 / weight
     for offset, count in strips(shape.value):
-        sums = gather(state.sums + offset * _LINE + lane * 4, _LINE)
+        sums = gather(state.sums + offset * LINE + lane * 4, LINE)
         store(dtype, target + offset * dtype.itemsize, where(weight.equals(0.0), 0.0, sums * factor), count)
 
 
-def _mark_positions(shared: _Shared, left: Value, count: Value, valid: Value) -> Value:
+def mark_positions(positions: Value, left: Value, count: Value, valid: Value) -> Value:
     """Returns whether any key of the tile is valid."""
     seen = Variable(0)
-    for key in loop(0, round_up(count, _PADDING)):
+    for key in loop(0, round_up(count, PADDING)):
         is_valid = Variable(key < count)
         with when(is_valid & (valid > 0)):
             is_valid.set(read(valid + left + key, I8) > 0)
-        write(shared.positions + key * 4, where(is_valid, left + key, -1).cast("sitofp", F32))
+        write(positions + key * 4, where(is_valid, left + key, -1).cast("sitofp", F32))
         seen.set(seen + is_valid.cast("zext", I64))
     return seen > 0
+
+
+def sees(starts: Value, ends: Value, position: Value) -> Value:
+    """For a vector of rows, whether each sees the key."""
+    key = read(position, F32)
+    return (read(starts, VECTOR) <= key) & (read(ends, VECTOR) > key)
 
 
 def _stage(
@@ -271,13 +288,13 @@ def _stage(
 ) -> None:
     """Copy a tile of keys and values in as operands. Rows of padding repeat the last key."""
     dtype, operand, size = shape.dtype, shape.operand, shape.dtype.itemsize
-    for word in loop(0, round_up(count, _PADDING) // shape.per_word):
+    for word in loop(0, round_up(count, PADDING) // shape.per_word):
         values = []
         for key in (word * shape.per_word + side for side in range(shape.per_word)):
             real, target = minimum(key, count - 1), shared.keys + key * shape.key_stride
             source = keys + real * stride
             for line in range(0, (shape.value_offset + shape.value) * size, CACHE_LINE):
-                prefetch(source + _PADDING * stride + line, keep=True)
+                prefetch(source + PADDING * stride + line, keep=True)
             copy(dtype, source, operand, target, shape.plain)
             copy(dtype, rope_keys + real * rope_stride, operand, target + shape.plain * operand.itemsize, shape.rotary)
             values.append(source + shape.value_offset * size)
@@ -301,18 +318,13 @@ def _update(shape: Shape, shared: _Shared, state: _State, vectors: int, keys: Va
     largest = [Variable(value) for value in before]
 
     for top in loop(0, keys, height):
-        sums = [[Variable(filled(0)) for _ in columns] for _ in range(height)]
-        own = shared.keys + top * shape.key_stride
-        outer_sums(shape.operand, sums, shape.key_words, own, (shape.key_stride, 4), state.queries, _LINE)
-        for row, scores in enumerate(sums):
-            for column, score in zip(columns, scores, strict=True):
-                write(shared.scores + (top + row) * _LINE + column, score)
+        terms = shape.key_words, shared.keys + top * shape.key_stride, (shape.key_stride, 4), state.queries, LINE
+        outer_tile(shape.operand, shared.scores + top * LINE, LINE, (height, vectors), False, *terms)
     for key in loop(0, keys):
-        position = read(shared.positions + key * 4, F32)
         for column, most in zip(columns, largest, strict=True):
-            at = shared.scores + key * _LINE + column
-            sees = (read(state.starts + column, VECTOR) <= position) & (read(state.ends + column, VECTOR) > position)
-            masked = where(sees, read(at, VECTOR) * scale, -torch.inf)
+            at = shared.scores + key * LINE + column
+            is_seen = sees(state.starts + column, state.ends + column, shared.positions + key * 4)
+            masked = where(is_seen, read(at, VECTOR) * scale, -torch.inf)
             write(at, masked)
             most.set(maximum(most, masked))
 
@@ -322,22 +334,22 @@ def _update(shape: Shape, shared: _Shared, state: _State, vectors: int, keys: Va
     ]
     for word in loop(0, keys // shape.per_word):
         for column, most, weight in zip(columns, largest, weights, strict=True):
-            lines = [shared.scores + (word * shape.per_word + side) * _LINE + column for side in range(shape.per_word)]
+            lines = [shared.scores + (word * shape.per_word + side) * LINE + column for side in range(shape.per_word)]
             shares = [exp2(read(line, VECTOR) - most) for line in lines]
             weight.set(weight + sum(shares[1:], shares[0]))
             packed = shares[0] if shape.per_word == 1 else to_pairs(shares[0], shares[1], interleave=True)
-            write(shared.scores + word * _LINE + column, packed)
+            write(shared.scores + word * LINE + column, packed)
     for column, most, weight in zip(columns, largest, weights, strict=True):
         write(state.largest + column, most)
         write(state.weight + column, weight)
 
     for top in loop(0, shape.value, height):
-        lines = [state.sums + (top + row) * _LINE for row in range(height)]
+        lines = [state.sums + (top + row) * LINE for row in range(height)]
         sums = [
             [Variable(read(line + c, VECTOR) * fade) for c, fade in zip(columns, fading, strict=True)] for line in lines
         ]
         own = shared.values + top * 4
-        outer_sums(shape.operand, sums, keys // shape.per_word, own, (4, shape.value_stride), shared.scores, _LINE)
+        outer_sums(shape.operand, sums, keys // shape.per_word, own, (4, shape.value_stride), shared.scores, LINE)
         for line, results in zip(lines, sums, strict=True):
             for column, result in zip(columns, results, strict=True):
                 write(line + column, result)

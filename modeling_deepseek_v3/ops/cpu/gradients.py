@@ -10,22 +10,21 @@ from torch import Tensor
 from .. import reference
 from ..operands import Weight
 from .groups import consecutive_groups
-from .language import F32, Value, Variable, ceil_div, item, loop, minimum, read, round_up, write
+from .language import F32, Value, ceil_div, item, loop, minimum, read, round_up, write
 from .launch import Kernel, address_of
 from .matrices import FLOATS, Table, addresses, tabulate
 from .product import Rows, multiply
-from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES, operand_dtype
+from .target import CACHE_LINE, LANES, REGISTERS, operand_dtype
 from .tiles import SPAN, Matrix
 from .vectors import (
     FP8,
     FP8_GAIN,
-    VECTOR,
     clear,
     copy,
     load,
     load_scalar,
     narrow,
-    outer_sums,
+    outer_tile,
     prefetch,
     strips,
     to_pairs,
@@ -146,9 +145,9 @@ def _combine(
         for column in loop(0, columns, _STRIP):
             for row in loop(0, height, _HEIGHT):
                 strip = staged_right + column * (_DEPTH * 4)
-                _add_tile(
-                    operand, staged_left + row * _LEFT_STRIDE, strip, words, sums + row * _SUMS_STRIDE + column * 4
-                )
+                corner, own = sums + row * _SUMS_STRIDE + column * 4, staged_left + row * _LEFT_STRIDE
+                terms = words, own, (_LEFT_STRIDE, 4), strip, _STRIP * 4
+                outer_tile(operand, corner, _SUMS_STRIDE, (_HEIGHT, _VECTORS), True, *terms)
 
     for row in loop(0, height):
         copy(
@@ -177,14 +176,3 @@ def _stage_right(
                 vectors = [vector * gain for vector, gain in zip(vectors, gains, strict=True)]
             target = staged + (offset // _STRIP * _DEPTH + word) * (_STRIP * 4) + offset % _STRIP * 4
             write(target, vectors[0] if per_word == 1 else to_pairs(vectors[0], vectors[1], interleave=True))
-
-
-def _add_tile(operand: torch.dtype, left: Value, strip: Value, words: Value, corner: Value) -> None:
-    cells = [
-        [corner + row * _SUMS_STRIDE + index * VECTOR_BYTES for index in range(_VECTORS)] for row in range(_HEIGHT)
-    ]
-    sums = [[Variable(read(cell, VECTOR)) for cell in line] for line in cells]
-    outer_sums(operand, sums, words, left, (_LEFT_STRIDE, 4), strip, _STRIP * 4)
-    for line, results in zip(cells, sums, strict=True):
-        for cell, result in zip(line, results, strict=True):
-            write(cell, result)

@@ -12,7 +12,7 @@ from .launch import Kernel, address_of, reserve
 from .matrices import Entry, Table
 from .target import CACHE_LINE, LANES, operand_dtype
 from .tiles import SCRATCH_BYTES, SPAN, TILE_BYTES, TILE_TOKENS, Tokens, multiply_tile, tile_shape
-from .vectors import LOG2_E, VECTOR, clear, copy, exp2, filled, fma, load, spread, store, strips, total
+from .vectors import LOG2_E, VECTOR, clear, copy, dot, exp2, fma, load, spread, store, strips
 
 _ROWS_PER_PACKING_TASK = 32
 _TASKS_PER_THREAD = 2
@@ -99,7 +99,7 @@ def _shrink(
     for pair in loop(start + task % stripes, stop, stripes):
         source, target = x + item(sources, pair) * x_stride, shrunk + (pair * sides + side) * largest_rank * 4
         for row in loop(0, entry.rank):
-            product = _dot(adapter, entry.a + row * width * adapter.itemsize, dtype, source, width)
+            product = dot(adapter, entry.a + row * width * adapter.itemsize, dtype, source, width)
             write(target + row * 4, product * entry.scaling)
 
 
@@ -150,18 +150,7 @@ def _multiply(
 def _expand(entry: Entry, adapter: torch.dtype, first: Value, height: Value, shrunk: Value, line: Value) -> None:
     for row in loop(0, height):
         b = entry.b + (first + row) * entry.rank * adapter.itemsize
-        write(line + row * 4, read(line + row * 4, F32) + _dot(adapter, b, torch.float32, shrunk, entry.rank))
-
-
-def _dot(dtype: torch.dtype, a: Value, other_dtype: torch.dtype, b: Value, length: Value) -> Value:
-    running = Variable(filled(0))
-    for offset, count in strips(length):
-        left, right = (
-            load(dtype, a + offset * dtype.itemsize, count),
-            load(other_dtype, b + offset * other_dtype.itemsize, count),
-        )
-        running.set(fma(left, right, running))
-    return total(running)
+        write(line + row * 4, read(line + row * 4, F32) + dot(adapter, b, torch.float32, shrunk, entry.rank))
 
 
 def _finish(

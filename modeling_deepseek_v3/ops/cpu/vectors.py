@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -228,6 +229,26 @@ def outer_sums(
             word = spread(read(words + row * word_strides[0] + step * word_strides[1], F32))
             for vector, running in zip(line, own, strict=True):
                 running.set(multiply_add(operand, vector, word, running))
+
+
+def outer_tile(
+    operand: torch.dtype, corner: Value, stride: int, size: tuple[int, int], adds: bool, *terms: Any
+) -> None:
+    """`outer_sums` of these `terms`, written or added to a tile in memory of so many rows and vectors."""
+    cells = [[corner + row * stride + index * VECTOR_BYTES for index in range(size[1])] for row in range(size[0])]
+    sums = [[Variable(read(cell, VECTOR) if adds else filled(0)) for cell in line] for line in cells]
+    outer_sums(operand, sums, *terms)
+    for line, results in zip(cells, sums, strict=True):
+        for cell, result in zip(line, results, strict=True):
+            write(cell, result)
+
+
+def dot(dtype: torch.dtype, a: Value, other_dtype: torch.dtype, b: Value, length: Integer) -> Value:
+    running = Variable(filled(0))
+    for offset, count in strips(length):
+        left = load(dtype, a + offset * dtype.itemsize, count)
+        running.set(fma(left, load(other_dtype, b + offset * other_dtype.itemsize, count), running))
+    return total(running)
 
 
 def gather(address: Value, stride: int) -> Value:
