@@ -6,7 +6,7 @@ python -m benchmarks.inference [--shapes lite wide] [--only decode prefill ...]
 import argparse
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +49,19 @@ class Contestants:
     def stock(self) -> Any:
         return transformers.DeepseekV3ForCausalLM.from_pretrained(checkpoint(self.shape, fp8=False))
 
-    def stock_seconds(self, measure: Callable[[Any], float]) -> float:
-        """Stock has several ways to run experts, and gets its fastest."""
-        times = []
-        for implementation in STOCK_EXPERTS:
+    def race(self, ours: Callable[[], float], stock: Callable[[Any], float], rounds: int = 3) -> tuple[float, float]:
+        """Both times, from the round with the median ratio. They take turns, since a shared host's speed drifts.
+
+        Stock has several ways to run experts, and gets its fastest.
+        """
+
+        def stock_with(implementation: str) -> float:
             self.stock.set_experts_implementation(implementation)
-            times.append(measure(self.stock))
-        return min(times)
+            return stock(self.stock)
+
+        fastest = min(STOCK_EXPERTS, key=stock_with)
+        times = [(ours(), stock_with(fastest)) for _ in range(rounds)]
+        return sorted(times, key=lambda pair: pair[0] / pair[1])[rounds // 2]
 
 
 def compared(work: str, tokens: int, ours: float, stock: float, note: str = "") -> Row:
@@ -69,14 +75,16 @@ def bytes_per_token(model: Any) -> float:
     return sum(spec.nbytes * share.get(spec.component, 1) for spec in expected_tensors(architecture, model.config.fp8))
 
 
-def step_at_bandwidth(model: Any) -> tuple[float, str]:
-    """A decode step's time, and its share of the bandwidth. Both drift on a shared host, so they alternate."""
+def step_seconds(model: Any, rows: int = 1, tokens: int = 24) -> float:
+    return decode_seconds(model, random_prompt(model, SHORT_PROMPT // rows + 1, rows), tokens)
+
+
+def share_of_bandwidth(model: Any) -> str:
+    """The median of several turns of decoding and of measuring the bandwidth."""
     prefill_seconds(model, 256, repeats=1)  # maps the pages of all experts
-    prompt = random_prompt(model, SHORT_PROMPT)
-    rounds = [(decode_seconds(model, prompt), read_bandwidth()) for _ in range(3)]
-    step, bandwidth = sorted(rounds, key=lambda pair: pair[0] * pair[1])[1]
-    rate = bytes_per_token(model) / step
-    return step, f"{rate / GB:.0f} of {bandwidth / GB:.0f} GB/s: {rate / bandwidth:.0%}"
+    rounds = [(bytes_per_token(model) / step_seconds(model), read_bandwidth()) for _ in range(5)]
+    rate, bandwidth = sorted(rounds, key=lambda pair: pair[0] / pair[1])[2]
+    return f"{rate / GB:.0f} of {bandwidth / GB:.0f} GB/s: {rate / bandwidth:.0%}"
 
 
 def long_step_seconds(model: Any, context: int, tokens: int) -> float:
@@ -96,19 +104,16 @@ def prefill_seconds(model: Any, length: int, repeats: int, warmups: int = 0) -> 
 
 
 def decode(models: Contestants) -> Iterator[Row]:
-    stock = models.stock_seconds(lambda model: decode_seconds(model, random_prompt(model, SHORT_PROMPT), 12))
-    for name in ("fp8", "bf16"):
-        step, note = step_at_bandwidth(getattr(models, name))
-        yield compared(f"{name.upper()} decode, short context", 1, step, stock, note)
+    for name, model in (("FP8", models.fp8), ("BF16", models.bf16)):
+        note = share_of_bandwidth(model)
+        times = models.race(partial(step_seconds, model), partial(step_seconds, tokens=8), rounds=5)
+        yield compared(f"{name} decode, short context", 1, *times, note)
 
 
 def batch(models: Contestants) -> Iterator[Row]:
-    def step(model: Any, rows: int = 8, tokens: int = 24) -> float:
-        return decode_seconds(model, random_prompt(model, 4, rows), tokens)
-
-    rates = ", ".join(f"{rows}: {rows / step(models.fp8, rows):.0f}" for rows in (1, 2, 4, 9, 16, 32, 64))
-    stock = models.stock_seconds(lambda model: step(model, tokens=8))
-    yield compared("Decode, batch 8", 8, step(models.fp8), stock, f"by batch, {rates}")
+    rates = ", ".join(f"{rows}: {rows / step_seconds(models.fp8, rows):.0f}" for rows in (1, 2, 4, 9, 16, 32, 64))
+    times = models.race(partial(step_seconds, models.fp8, 8), partial(step_seconds, rows=8, tokens=6))
+    yield compared("Decode, batch 8", 8, *times, f"by batch, {rates}")
 
 
 def context(models: Contestants) -> Iterator[Row]:
@@ -118,8 +123,8 @@ def context(models: Contestants) -> Iterator[Row]:
 
 
 def prefill(models: Contestants) -> Iterator[Row]:
-    ours = prefill_seconds(models.fp8, 512, repeats=3, warmups=1)
-    yield compared("Prefill 512", 512, ours, models.stock_seconds(lambda model: prefill_seconds(model, 512, 1, 1)))
+    measure = partial(prefill_seconds, length=512, repeats=1)
+    yield compared("Prefill 512", 512, *models.race(partial(measure, models.fp8), measure))
 
 
 def long_prefill(models: Contestants) -> Iterator[Row]:
@@ -165,7 +170,7 @@ def longest_prefill(models: Contestants) -> Iterator[Row]:
 
 def alone(models: Contestants) -> Iterator[Row]:
     """For a shape whose BF16 form does not fit in memory."""
-    step, note = step_at_bandwidth(models.fp8)
+    note, step = share_of_bandwidth(models.fp8), step_seconds(models.fp8)
     yield "FP8 decode, short context", f"{1 / step:.1f} tokens/s", "", "", note
     rate = 512 / prefill_seconds(models.fp8, 512, repeats=1)
     yield "Prefill 512", f"{rate:.1f} tokens/s", "", "", f"peak memory {memory_bytes('VmHWM') / GB:.1f} GB"

@@ -79,7 +79,7 @@ class _HostReads(TorchFunctionMode):
             if function in _HOST_READS:
                 recording.is_repeatable = False
             elif function is Tensor.data_ptr:
-                recording.kept.append(args[0])
+                recording.kept.append(args[0].detach())  # the memory, even if `data` is then replaced
         return function(*args, **kwargs or {})
 
 

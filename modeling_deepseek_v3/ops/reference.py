@@ -141,7 +141,7 @@ def rope_and_store(
 ) -> Tensor:
     """Store the latent (B, Q, R) and the rotated key (B, Q, P); return the query (B, Q, H, N + P), rotated.
 
-    `cos` and `sin` are FP32, (B or 1, Q, P / 2). A kernel may rotate the query in place.
+    `cos` and `sin` are FP32, (B or 1, Q, P / 2).
     """
     positions = torch.arange(query.shape[1], device=query.device) + slots.start
     slots.latents.index_copy_(1, positions, latent.to(slots.latents.dtype))

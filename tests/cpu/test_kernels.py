@@ -64,9 +64,10 @@ def test_linear_decodes_every_code_exactly(dtype, tokens):
 
 
 @pytest.mark.parametrize("stored", [FP8, BF16])
-def test_a_token_gets_the_same_bits_alone_and_among_a_few(stored):
+@pytest.mark.parametrize("columns", [600, 6000])  # the longer rows go in passes
+def test_a_token_gets_the_same_bits_alone_and_among_a_few(stored, columns):
     torch.manual_seed(0)
-    x, w = torch.randn(8, 600).to(BF16), weight(333, 600, stored)
+    x, w = torch.randn(8, columns).to(BF16), weight(333, columns, stored)
     alone = torch.cat([cpu.linear(row, w) for row in x.split(1)])
     for count in range(2, 9):
         assert torch.equal(cpu.linear(x[:count], w), alone[:count])

@@ -138,10 +138,10 @@ def _differentiate(
         write(state.reach, highest)
         _pair_rows(shape, shared.rows, TILE_ROWS, layout.width, state.paired)
         for word in loop(0, layout.words):
-            for index, column in enumerate(_COLUMNS):
+            for vector, column in enumerate(_COLUMNS):
                 write(
                     state.turned + word * LINE + column,
-                    gather(shared.rows + index * LANES * layout.row + word * 4, layout.row),
+                    gather(shared.rows + vector * LANES * layout.row + word * 4, layout.row),
                 )
 
     for left in loop(0, keys, TILE_KEYS):

@@ -51,6 +51,7 @@ TILE_TOKENS = 192
 # Up to this many tokens, weights are decoded in registers as they stream in. Each token then gets the same bits.
 FEW_TOKENS = 8
 _STREAMED_ROWS = 2048
+_CACHED_INPUT_BYTES = 2**15
 _PREFETCH_BYTES = 8192  # in flight over all the streams
 
 # For more tokens, a panel of weights is decoded once into the first-level cache.
@@ -121,34 +122,60 @@ def multiply_tile(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, til
     """tile[token, row] = Σ token × matrix[first + row], in FP32."""
     matrix = matrix.with_head(first + rows, scratch + _PANEL_BYTES)
     for count in cases(tokens.count, range(1, FEW_TOKENS + 1)):
-        _stream(matrix, first, rows, tokens, count, tile)
+        _stream(matrix, first, rows, tokens, count, tile, scratch)
     with when(tokens.count > FEW_TOKENS):
         _by_panels(matrix, first, rows, tokens, tile, scratch)
 
 
-def _stream(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, count: int, tile: Value) -> None:
-    # A core draws more from memory on several streams than on one, so the rows that go together lie far apart.
-    streams = 4 if count == 1 else 2
-    together = 2 if 1 < count <= REGISTERS // 4 else 1  # rows that share each load of x
-    inputs, size, apart = [tokens.row(token) for token in range(count)], matrix.dtype.itemsize, ceil_div(rows, streams)
-    for top in loop(0, apart):
-        chosen = [minimum(top + stream * apart, rows - 1) for stream in range(streams)]
-        lines = [matrix.row(first + row) for row in chosen]
-        sums = [[Variable(filled(0)) for _ in lines] for _ in inputs]
-        for column in loop(0, matrix.width, SPAN):
-            offset, scale_offset = matrix.span(column)
-            spans = [(data + offset, scales + scale_offset) for data, scales in lines]
-            activations = [x + column * tokens.dtype.itemsize for x in inputs]
-            for some in (slice(stream, stream + together) for stream in range(0, streams, together)):
-                for data, _ in spans[some]:
-                    for line in range(0, size * SPAN, CACHE_LINE):
-                        prefetch(data + _PREFETCH_BYTES // streams + line, keep=False)
-                _add_span(matrix.dtype, spans[some], tokens.dtype, activations, [own[some] for own in sums])
-        gain = FP8_GAIN if matrix.dtype == FP8 and not _looks_up(matrix.dtype, tokens.dtype) else 1.0
-        for token, own in enumerate(sums):
-            results = totals(own) * gain
-            for stream, row in enumerate(chosen):
-                write(tile + token * _stride(_STREAMED_ROWS) + row * 4, results.lane(stream))
+def _stream(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, count: int, tile: Value, carried: Value) -> None:
+    """A core draws more from memory on several streams than on one, so the rows that go together lie far apart.
+
+    Long rows go in passes over a band of them, which keeps the tokens' part of each pass in the first-level cache.
+    """
+    streams, width = 4 if count == 1 else 2, matrix.width
+    inputs, apart = [tokens.row(token) for token in range(count)], ceil_div(rows, streams)
+    depth = _pass_depth(width, _CACHED_INPUT_BYTES // count // tokens.dtype.itemsize) if count > 2 else width
+    ahead = where(depth < width, 2 * matrix.dtype.itemsize * width, _PREFETCH_BYTES // streams)
+    gain = FP8_GAIN if matrix.dtype == FP8 and not _looks_up(matrix.dtype, tokens.dtype) else 1.0
+    state_bytes = count * streams * VECTOR_BYTES
+    band = _PANEL_BYTES // state_bytes
+    for band_top in loop(0, apart, band):
+        for left in loop(0, width, depth):
+            for top in loop(band_top, minimum(band_top + band, apart)):
+                chosen = [minimum(top + stream * apart, rows - 1) for stream in range(streams)]
+                slots = [carried + (top - band_top) * state_bytes + at for at in range(0, state_bytes, VECTOR_BYTES)]
+                flat = [Variable(where(left > 0, read(slot, VECTOR), 0.0)) for slot in slots]
+                sums = [flat[token * streams :][:streams] for token in range(count)]
+                lines = [matrix.row(first + row) for row in chosen]
+                for column in loop(left, minimum(left + depth, width), SPAN):
+                    _add_spans(matrix, lines, column, ahead, tokens.dtype, inputs, sums)
+                with when(left + depth < width):
+                    for slot, running in zip(slots, flat, strict=True):
+                        write(slot, running)
+                with when(left + depth >= width):
+                    for token, results in enumerate([totals(own) * gain for own in sums]):
+                        for stream, row in enumerate(chosen):
+                            write(tile + token * _stride(_STREAMED_ROWS) + row * 4, results.lane(stream))
+
+
+def _pass_depth(width: Value, most: int) -> Value:
+    """Whole spans, in passes of about equal length."""
+    return round_up(ceil_div(width, ceil_div(width, most // SPAN * SPAN)), SPAN)
+
+
+def _add_spans(
+    matrix: Matrix, lines: list[tuple[Value, Value]], column: Value, ahead: Value, operand: torch.dtype,
+    inputs: list[Value], sums: list[list[Variable]],
+) -> None:  # fmt: skip
+    together = 2 if 1 < len(inputs) <= REGISTERS // 4 else 1  # rows that share each load of x
+    offset, scale_offset = matrix.span(column)
+    activations = [x + column * operand.itemsize for x in inputs]
+    for some in (slice(line, line + together) for line in range(0, len(lines), together)):
+        spans = [(data + offset, scales + scale_offset) for data, scales in lines[some]]
+        for data, _ in spans:
+            for cache_line in range(0, SPAN * matrix.dtype.itemsize, CACHE_LINE):
+                prefetch(data + ahead + cache_line, keep=False)
+        _add_span(matrix.dtype, spans, operand, activations, [own[some] for own in sums])
 
 
 def _add_span(
@@ -194,8 +221,7 @@ def _decode(dtype: torch.dtype, address: Value, operand: torch.dtype, scale: Val
 def _by_panels(matrix: Matrix, first: Value, rows: Value, tokens: Tokens, tile: Value, panel: Value) -> None:
     size = tokens.dtype.itemsize
     padded = round_up(matrix.width, SPAN)
-    passes = ceil_div(padded, _PANEL_BYTES // _PANEL_ROWS // size)
-    depth = round_up(ceil_div(padded, passes), SPAN)
+    depth = _pass_depth(padded, _PANEL_BYTES // _PANEL_ROWS // size)
     for left in loop(0, padded, depth):
         right = minimum(left + depth, padded)
         for top in loop(0, rows, _PANEL_ROWS):
