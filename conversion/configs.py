@@ -4,14 +4,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from modeling_deepseek_v3.architecture import DEFAULT_BLOCK, Architecture, Fp8Format, published_fields
+from modeling_deepseek_v3.architecture import DEFAULT_BLOCK, MODEL_TYPES, Architecture, Fp8Format, published_fields
 from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
 
 from .source import KEPT_CONFIG, read_json
 
 Config = dict[str, Any]
 
-_FAMILY = ("deepseek_v2", "deepseek_v3", "kimi_k2")
 _DISTILLED = ("llama", "qwen2", "qwen3")
 _TYPES: dict[str, type] = {"architectures": list, "max_position_embeddings": int}
 _TYPES |= dict.fromkeys(("auto_map", "quantization_config", "rope_parameters", "rope_scaling"), dict)
@@ -74,9 +73,8 @@ def read_config(path: Path, has_router_bias: bool | None = None, nested: bool = 
 
 
 def architecture_of(config: Config) -> Architecture:
-    """V2's configs know no MTP, and leave out the routing fields that only V3 sets otherwise."""
-    v2 = {"scoring_func": "softmax", "topk_method": "greedy"} if config.get("model_type") == "deepseek_v2" else {}
-    return Architecture.from_dict({"num_nextn_predict_layers": 0} | v2 | config)
+    """A config that does not mention MTP, such as V2's, has none."""
+    return Architecture.from_dict({"num_nextn_predict_layers": 0} | config)
 
 
 def _check_family(config: Config, path: Path) -> None:
@@ -85,7 +83,7 @@ def _check_family(config: Config, path: Path) -> None:
         what = "DeepSeek-V3.2, whose sparse attention makes it another architecture than DeepSeek-V3"
     elif model_type in _DISTILLED:
         what = f"a dense {model_type} model, as the R1-Distill ones are, not the DeepSeek-V3 architecture"
-    elif model_type is not None and model_type not in _FAMILY:
+    elif model_type is not None and model_type not in MODEL_TYPES:
         what = f"a {model_type} model, not the DeepSeek-V3 architecture"
     elif model_type is None and not config.keys() & {"kv_lora_rank", "n_dense_layers"}:
         what = "no model of the DeepSeek-V3 family: it has no model_type"

@@ -22,7 +22,7 @@ from .layouts import expert_of, inference_name, rank_file, split_axis
 from .opening import Checkpoint, bands, open_checkpoint
 from .output import Contents, check_output, published, write_folder
 from .shards import Entry
-from .source import CONFIG, KEPT_CONFIG, KEPT_MTP, TOKENIZER_FILES, fingerprint, locate
+from .source import ADAPTER_CONFIG, CONFIG, KEPT_CONFIG, KEPT_MTP, TOKENIZER_FILES, fingerprint, locate
 
 Precision = Literal["fp8", "bf16", "fp16"]
 _PLAIN_DTYPES = {"fp8": "bfloat16", "bf16": "bfloat16", "fp16": "float16"}
@@ -64,9 +64,7 @@ def convert(
     if model_parallel and shard_size:
         raise UnsupportedError("--shard-size is for the published layout; --model-parallel writes one file a rank")
     out, shard_size = Path(out).expanduser(), parse_bytes(shard_size) if shard_size else None
-    adapters = (
-        [locate(adapter, ["adapter_config.json", "adapter_model.safetensors", *TOKENIZER_FILES])] if adapter else []
-    )
+    adapters = [locate(adapter, [ADAPTER_CONFIG, "adapter_model.safetensors", *TOKENIZER_FILES])] if adapter else []
     check_output(out, overwrite, [Path(source).expanduser(), *adapters])  # before a long download
 
     checkpoint = open_checkpoint(source, config, layers, drop_mtp)
@@ -134,8 +132,11 @@ class _Conversion:
             config["torch_dtype"] = _PLAIN_DTYPES[self.to]
         if not any(map(self._is_fp8, source.specs)):
             config.pop("quantization_config", None)
-        elif self.to or not config.get("quantization_config"):
+        elif self.to or not config.get("quantization_config") or layers < architecture.num_hidden_layers:
             config["quantization_config"] = self.fp8.to_dict()
+            if plain := [spec.name for spec in source.specs if spec.kind == "projection" and not self._is_fp8(spec)]:
+                modules = [self._renumbered(name).removesuffix(".weight") for name in plain]
+                config["quantization_config"]["modules_to_not_convert"] = ["lm_head", *modules]
         return config
 
     def _renumbered(self, name: str) -> str:

@@ -14,7 +14,7 @@ from modeling_deepseek_v3.checkpoint.tensors import ITEM_SIZES, Component, Tenso
 from modeling_deepseek_v3.checkpoint.validation import with_stored_mtp
 from modeling_deepseek_v3.errors import ConfigError
 from modeling_deepseek_v3.placement.plan import Placement
-from modeling_deepseek_v3.placement.planner import DEFAULT_CONTEXT, plan_placement
+from modeling_deepseek_v3.placement.planner import context_of, plan_placement
 from modeling_deepseek_v3.units import format_bytes
 
 from .configs import architecture_of, read_config
@@ -119,10 +119,7 @@ def inspect(
     architecture = _overridden(architecture, overrides or {})
     if architecture.mtp_layers.stop > _MOST_LAYERS:
         raise ConfigError(f"{architecture.mtp_layers.stop:,} layers are more than the limit of {_MOST_LAYERS:,}")
-    if context is None:
-        context = min(DEFAULT_CONTEXT, config.get("max_position_embeddings") or DEFAULT_CONTEXT)
-    if context < 0:
-        raise ConfigError(f"context is {context}, but must be a number of tokens")
+    context = context_of(config, context)
 
     components, mtp = defaultdict(list), []
     for spec, size in _sizes(architecture, Fp8Format.from_dict(config.get("quantization_config")) or Fp8Format()):

@@ -12,6 +12,7 @@ from torch import Tensor
 from modeling_deepseek_v3.architecture import Block
 from modeling_deepseek_v3.checkpoint.reading import Shard, StoredTensor
 from modeling_deepseek_v3.checkpoint.tensors import FP8, SCALE_SUFFIX
+from modeling_deepseek_v3.checkpoint.validation import as_published
 from modeling_deepseek_v3.errors import CheckpointError
 
 _RANK_FILE = re.compile(r"model\d+-mp([1-9]\d{0,3})\.safetensors")
@@ -87,8 +88,7 @@ def _rows(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
 
 def from_transformers(stored: Mapping[str, StoredTensor], block: Block) -> dict[str, Pieces]:
     """The published layout as it is, and that of Transformers 5 with its experts told apart."""
-    prefix = "model." if "embed_tokens.weight" in stored else ""  # saved from the model without a head
-    return {prefix + name: Pieces((part,)) for item in stored.items() for name, part in _unfused(*item, block)}
+    return {name: Pieces((part,)) for item in as_published(stored).items() for name, part in _unfused(*item, block)}
 
 
 def _unfused(name: str, tensor: StoredTensor, block: Block) -> Iterator[tuple[str, StoredTensor]]:

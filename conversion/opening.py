@@ -11,7 +11,7 @@ import torch
 
 from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.architecture import Architecture, Fp8Format
-from modeling_deepseek_v3.checkpoint.reading import StoredTensor, read_shard
+from modeling_deepseek_v3.checkpoint.reading import read_sound_shards
 from modeling_deepseek_v3.checkpoint.tensors import (
     LM_HEAD,
     SCALE_SUFFIX,
@@ -119,26 +119,12 @@ def open_checkpoint(
         raise CheckpointError(f"{source} holds no safetensors weights, and pickled ones are never read")
     broken: list[Problem] = []
     if not (folder / INDEX).exists() and (ranks := rank_paths(folder)):
-        tensors = from_inference([_read_headers([rank], broken) for rank in ranks], block)
-        tensors |= from_transformers(_read_headers(matching(folder, [KEPT_MTP]), broken), block)
+        tensors = from_inference([read_sound_shards([rank], broken) for rank in ranks], block)
+        tensors |= from_transformers(read_sound_shards(matching(folder, [KEPT_MTP]), broken), block)
         fields = read_config(config_path, any(name.endswith("e_score_correction_bias") for name in tensors))
     else:
-        tensors = from_transformers(_read_headers(shards, broken), block)
+        tensors = from_transformers(read_sound_shards(shards, broken), block)
     return Checkpoint(folder, fields, {name: tensors[name] for name in filter(wanted, tensors)}, broken, left_out)
-
-
-def _read_headers(paths: list[Path], broken: list[Problem]) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in paths:
-        try:
-            found = read_shard(path)
-        except CheckpointError as error:
-            broken.append(Problem("shard", path.name, str(error).removeprefix(f"the shard {path} ")))
-            continue
-        for name in found.keys() & tensors.keys():
-            broken.append(Problem("shard", path.name, f"repeats {name} from {tensors[name].shard.path.name}"))
-        tensors |= found
-    return tensors
 
 
 def _fp8_of(config: Config) -> Fp8Format:

@@ -16,11 +16,15 @@ from modeling_deepseek_v3.units import format_bytes
 from .display import progress_bar
 from .shards import MOST_FILES_AT_ONCE, Entry, ShardWriter, write_shards
 from .source import (
+    ADAPTER_CONFIG,
     CONFIG,
     CONFIG_FILES,
     GENERATION_CONFIG,
     INDEX,
+    KEPT_MTP,
     LICENCE_FILES,
+    RANK_FILES,
+    SINGLE_FILE,
     TOKENIZER_FILES,
     WEIGHT_FILES,
     matching,
@@ -30,6 +34,8 @@ _SHARD_SIZE = 5 * 10**9
 _SMALL_CHECKPOINT = 10**9
 # Inside the output, so that it is on the same disk even where the output is a mount point.
 _SCRATCH = ".unfinished"
+# The weights that a loader would take for the checkpoint's. A backup or a variant beside them is not replaced.
+_REPLACED_WEIGHTS = (INDEX, SINGLE_FILE, "model-[0-9]*-of-[0-9]*.safetensors", RANK_FILES, KEPT_MTP)
 
 
 class Contents(NamedTuple):
@@ -66,6 +72,8 @@ def check_output(output: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> 
         if output.resolve() in {folder.resolve(), *(file.resolve().parent for file in files)}:
             raise CheckpointError(f"{output} holds the files of {folder}, which are never changed")
     names = {path.name for path in output.glob("*")}
+    if ADAPTER_CONFIG in names:
+        raise CheckpointError(f"{output} holds an adapter, which Transformers would add to any weights written there")
     if names and not overwrite and (_SCRATCH not in names or CONFIG in names):
         raise CheckpointError(f"{output} is not empty; pass --overwrite to replace the checkpoint in it")
 
@@ -147,7 +155,7 @@ def _check_space(output: Path, needed: int) -> None:
 def _move_in(scratch: Path, output: Path) -> None:
     """The config is the first file to go and the last to arrive. Files that no loader reads stay."""
     (output / CONFIG).unlink(missing_ok=True)
-    for stale in matching(output, (*CONFIG_FILES, *WEIGHT_FILES, *TOKENIZER_FILES, GENERATION_CONFIG)):
+    for stale in matching(output, (*CONFIG_FILES, *_REPLACED_WEIGHTS, *TOKENIZER_FILES, GENERATION_CONFIG)):
         stale.unlink()
     for path in sorted(matching(scratch, ["**/*"]), key=lambda path: path.name == CONFIG):
         target = output / path.relative_to(scratch)

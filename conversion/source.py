@@ -12,7 +12,8 @@ from .display import PROGRESS_DELAY
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-RANK_FILES = "model*-mp*.safetensors"
+RANK_FILES = "model[0-9]*-mp[0-9]*.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 # Beside the files of the inference layout lies what that layout has no place for.
 KEPT_CONFIG = "config.transformers.json"
 KEPT_MTP = "mtp.safetensors"

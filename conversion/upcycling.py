@@ -15,14 +15,15 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ..architecture import DEFAULT_BLOCK, Architecture, Fp8Format
-from ..checkpoint.reading import read_shards
-from ..checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, expected_tensors
-from ..checkpoint.validation import find_problems, refuse
-from ..errors import ConfigError, UnsupportedError
-from ..ops import Weight
+from modeling_deepseek_v3.architecture import DEFAULT_BLOCK, Architecture, Fp8Format
+from modeling_deepseek_v3.checkpoint.reading import read_shards
+from modeling_deepseek_v3.checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, expected_tensors
+from modeling_deepseek_v3.checkpoint.validation import find_problems, refuse
+from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
+from modeling_deepseek_v3.ops import Weight
+
 from .encoding import encode
-from .output import published, write_folder
+from .output import check_output, published, write_folder
 from .source import CONFIG, fingerprint, locate, read_json, shard_paths
 
 _MODEL_TYPES = ("llama", "mistral")
@@ -59,8 +60,9 @@ def upcycle(
     fp8 = Fp8Format() if to == "fp8" else None
     config = _deepseek_config(llama, experts, dense_layers) | ({"quantization_config": fp8.to_dict()} if fp8 else {})
 
+    check_output(Path(out).expanduser(), overwrite, [Path(source).expanduser()])  # before a long download
     folder = locate(source)
-    stored = read_shards(shard_paths(folder))
+    stored = read_shards(shard_paths(folder), source)
     refuse(find_problems(_llama_tensors(llama, LM_HEAD in stored), stored, DEFAULT_BLOCK), source)
     weights = {name: tensor.map() for name, tensor in stored.items()}
     if LM_HEAD in weights and llama.tie_word_embeddings:  # as in Transformers, a stored head that differs is used

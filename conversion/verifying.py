@@ -14,6 +14,7 @@ from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.checkpoint.reading import DTYPE_NAMES
 from modeling_deepseek_v3.checkpoint.tensors import SCALE_SUFFIX
 from modeling_deepseek_v3.checkpoint.validation import Problem
+from modeling_deepseek_v3.errors import UnsupportedError
 
 from .display import format_table, one_line, progress_bar
 from .encoding import is_finite
@@ -78,6 +79,8 @@ def verify(
     `against` is another checkpoint, in any layout and precision. A tensor that only one of the two holds is a problem,
     and so is a relative error above `tolerance`. `config` is a config file for `checkpoint`, if it has none.
     """
+    if against is None and tolerance != math.inf:
+        raise UnsupportedError("--tolerance limits the error against another checkpoint, and needs --against")
     ours = open_checkpoint(checkpoint, config)
     theirs = None if against is None else open_checkpoint(against)
     problems = ours.problems()

@@ -8,6 +8,7 @@ from .errors import ConfigError
 
 Block = tuple[int, int]
 DEFAULT_BLOCK: Block = (128, 128)
+MODEL_TYPES = ("deepseek_v3", "kimi_k2", "deepseek_v2")
 
 # What null means, for the fields where published configs use it.
 _NULL_MEANS: dict[str, Any] = {
@@ -58,6 +59,7 @@ class Architecture:
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> Self:
         """Read the contents of a config.json."""
+        config = with_implied_routing(config)
         given = {field.name: config[field.name] for field in fields(cls) if field.name in config}
         return cls(**given | {name: meant for name, meant in _NULL_MEANS.items() if given.get(name, meant) is None})
 
@@ -127,6 +129,12 @@ class Fp8Format:
         """The `quantization_config` as DeepSeek writes it."""
         published = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
         return published | {"weight_block_size": list(self.block)} | ({"scale_fmt": "ue8m0"} if self.ue8m0 else {})
+
+
+def with_implied_routing(config: Mapping[str, Any]) -> dict[str, Any]:
+    """V2's configs may leave out the routing fields that only V3 sets otherwise."""
+    is_v2 = config.get("model_type") == "deepseek_v2"
+    return ({"scoring_func": "softmax", "topk_method": "greedy"} if is_v2 else {}) | dict(config)
 
 
 def published_fields(config: Mapping[str, Any]) -> dict[str, Any]:

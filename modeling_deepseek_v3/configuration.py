@@ -10,11 +10,10 @@ from huggingface_hub.errors import StrictDataclassFieldValidationError
 from transformers.activations import ACT2FN
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from .architecture import Architecture, Fp8Format, published_fields
+from .architecture import MODEL_TYPES, Architecture, Fp8Format, published_fields, with_implied_routing
 from .checkpoint.remote_code import carry_over
 from .errors import ConfigError
 
-_MODEL_TYPES = ("deepseek_v3", "kimi_k2", "deepseek_v2")
 _FLOAT_FIELDS = ("routed_scaling_factor", "rms_norm_eps", "initializer_range")
 _FLOAT_ROPE_FIELDS = ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 # Fields of related architectures. Ignoring one would compute another function than the checkpoint's.
@@ -65,9 +64,13 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
         fields, unused = cls.get_config_dict(pretrained_model_name_or_path, **kwargs)
         if not fields:
             raise ConfigError(f"{pretrained_model_name_or_path} has no config.json")
-        if (model_type := fields.get("model_type", cls.model_type)) not in _MODEL_TYPES:
-            raise ConfigError(f"model_type is {model_type!r}, but must be one of {', '.join(_MODEL_TYPES)}")
+        if (model_type := fields.get("model_type", cls.model_type)) not in MODEL_TYPES:
+            raise ConfigError(f"model_type is {model_type!r}, but must be one of {', '.join(MODEL_TYPES)}")
         return cls.from_dict(fields | {"name_or_path": pretrained_model_name_or_path}, **unused)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Self:
+        return super().from_dict(with_implied_routing(config_dict), **kwargs)
 
     def check(self) -> None:
         """Refuse, by name, a field that the model cannot honour."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,9 @@ from ..errors import CheckpointError, ConfigError, UnsupportedError
 from ..layers.linear import Linear
 from ..layers.router import Router
 from .tensors import LM_HEAD, SCALE_SUFFIX, SCORE_HEAD, expected_tensors, is_projection, layer_of
-from .validation import Described, find_problems, refuse, with_stored_mtp
+from .validation import Stored, find_problems, refuse, with_stored_mtp
 
 logger = logging.get_logger("transformers." + __name__)
-
-Stored = TypeVar("Stored", bound=Described)
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,12 @@ class Precision:
     @classmethod
     def choose(cls, stored: dict[str, Any] | None, requested: dict[str, Any] | None) -> Self:
         """From the `quantization_config` of the checkpoint and that of the caller."""
-        is_stored, wanted = Fp8Format.from_dict(stored) is not None, Fp8Format.from_dict(requested)
-        if stored and requested and is_stored != (wanted is not None):
+        fp8, wanted = Fp8Format.from_dict(stored), Fp8Format.from_dict(requested)
+        if stored and requested and (fp8 is None) != (wanted is None):
             raise UnsupportedError("quantization_config names another method than the checkpoint's: convert it first")
-        config = stored if stored and is_stored else (wanted or Fp8Format()).to_dict()
-        if not requested or not wanted:
-            return cls(config)
+        config = (fp8 or wanted or Fp8Format()).to_dict()
+        if not requested or not wanted:  # else the stored list of plain modules would no longer be true
+            return cls(stored if stored and fp8 else config)
         if requested.get("modules_to_convert"):
             raise ConfigError("quantization_config.modules_to_convert is set, but only projections can be FP8")
         dequantize = bool(requested.get("dequantize"))
@@ -66,11 +64,6 @@ def is_quantizable(name: str, modules_to_not_convert: Any) -> bool:
     return should_convert_module(name.removesuffix(".weight"), modules_to_not_convert)
 
 
-def with_model_prefix(stored: Mapping[str, Stored]) -> Mapping[str, Stored]:
-    """The published names, also for a checkpoint that was saved from the model without a head."""
-    return {f"model.{name}": tensor for name, tensor in stored.items()} if "embed_tokens.weight" in stored else stored
-
-
 def select_tensors(
     stored: Mapping[str, Stored], architecture: Architecture, block: Block, head: str | None, source: object
 ) -> dict[str, Stored]:
@@ -82,8 +75,7 @@ def select_tensors(
     kept = {name: tensor for name, tensor in stored.items() if (layer_of(name) or 0) < architecture.mtp_layers.stop}
     if len(kept) < len(stored):
         logger.warning(f"num_hidden_layers is {architecture.num_hidden_layers}: the later layers are left out.")
-    # Stock saves empty matrices for a model without shared experts.
-    kept = {name: tensor for name, tensor in kept.items() if name not in (LM_HEAD, SCORE_HEAD) and all(tensor.shape)}
+    kept = {name: tensor for name, tensor in kept.items() if name not in (LM_HEAD, SCORE_HEAD)}
     expected = [spec for spec in expected_tensors(architecture) if spec.name != LM_HEAD]
     if head == LM_HEAD and (head in stored or not architecture.tie_word_embeddings):
         expected.append(expected[0]._replace(name=head))  # the embedding's shape

@@ -17,12 +17,12 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from ..architecture import Fp8Format
 from ..configuration import DeepseekV3Config, as_dict
 from ..errors import CheckpointError, ConfigError, DeepseekV3Error, UnsupportedError
-from .loading import Precision, assign, select_tensors, with_model_prefix
+from .loading import Precision, assign, select_tensors
 from .reading import StoredTensor, read_shards
 from .remote_code import at_repository
 from .saving import SavingMixin
 from .tensors import FP8, SCORE_HEAD
-from .validation import with_stored_mtp
+from .validation import as_published, with_stored_mtp
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision", "subfolder")
 # The config may have these attributes, but as arguments they are for `from_pretrained` itself.
@@ -98,8 +98,8 @@ class CheckpointMixin(SavingMixin):
         source = load_config.pretrained_model_name_or_path
         if source is not None and not Path(source).exists() and hasattr(model.config, "auto_map"):
             model.config.auto_map = at_repository(model.config.auto_map, source)
-        found: _Stored = read_shards(checkpoint_files) if state_dict is None else _described(state_dict)
-        stored = with_model_prefix(found)
+        found: _Stored = read_shards(checkpoint_files, source) if state_dict is None else _described(state_dict)
+        stored = as_published(found)
         architecture = with_stored_mtp(model.config.architecture, stored)
         model.config.num_nextn_predict_layers = architecture.num_nextn_predict_layers
 
@@ -133,7 +133,6 @@ class CheckpointMixin(SavingMixin):
         self._remember_unusual_dtypes(tensors)
         self.dormant_mtp = {name: tensors.pop(name) for name in self._mtp_names(tensors)}
         missing = set(self._assign(self, "model" if self.base_model is self else "", tensors))
-        self.config.quantization_config = dict(precision.config)
         self._describe_fp8({})
         return LoadStateDictInfo(missing, set(), set(), [], {}, set())
 

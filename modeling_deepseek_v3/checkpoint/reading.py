@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from ..errors import CheckpointError
+from .validation import Problem, refuse
 
 if TYPE_CHECKING:
     import torch
@@ -65,30 +65,39 @@ class StoredTensor(NamedTuple):
         return torch.frombuffer(self.shard.memory, dtype=dtype, count=count, offset=self.offset).view(self.shape)
 
 
-def read_shard(path: Path) -> dict[str, StoredTensor]:
-    try:
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            header_size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_size))
-    except FileNotFoundError:
-        raise CheckpointError(f"the shard {path} is missing") from None
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"the shard {path} is truncated or damaged: {error}") from None
+def read_shards(paths: Iterable[str | Path], source: object) -> dict[str, StoredTensor]:
+    """Refuses a shard that is absent or damaged, or that repeats a tensor."""
+    broken: list[Problem] = []
+    tensors = read_sound_shards(paths, broken)
+    refuse(broken, source)
+    return tensors
+
+
+def read_sound_shards(paths: Iterable[str | Path], broken: list[Problem]) -> dict[str, StoredTensor]:
+    """The tensors that can be read. Adds to `broken` what is wrong with any shard."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in map(Path, paths):
+        try:
+            found = _read_header(path)
+        except FileNotFoundError:
+            broken.append(Problem("shard", path.name, "is missing"))
+        except (SafetensorError, OSError) as error:
+            broken.append(Problem("shard", path.name, f"is truncated or damaged: {error}"))
+        else:
+            for name in sorted(found.keys() & tensors.keys()):
+                broken.append(Problem("shard", path.name, f"repeats {name} from {tensors[name].shard.path.name}"))
+            tensors |= found
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    with safe_open(path, framework="numpy"), path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
     header.pop("__metadata__", None)
     shard, tensors = Shard(path), {}
     for name, entry in header.items():
         start, end = entry["data_offsets"]
         dtype = DTYPE_NAMES.get(entry["dtype"], entry["dtype"])
         tensors[name] = StoredTensor(shard, 8 + header_size + start, end - start, tuple(entry["shape"]), dtype)
-    return tensors
-
-
-def read_shards(paths: Iterable[str | Path]) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in paths:
-        found = read_shard(Path(path))
-        if repeated := found.keys() & tensors.keys():
-            name = min(repeated)
-            raise CheckpointError(f"{name} is stored twice, in {tensors[name].shard.path} and in {path}")
-        tensors |= found
     return tensors

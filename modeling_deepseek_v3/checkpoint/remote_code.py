@@ -2,33 +2,39 @@
 
 import shutil
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from transformers.dynamic_module_utils import get_relative_imports
+
+AutoMap = Mapping[str, str | list[str | None]]  # a tokenizer's entry names a slow and a fast class
 
 _IN_REPOSITORY = "--"  # as in "owner/name--module.Class"
 
 
-def at_repository(auto_map: Mapping[str, str], repository: str) -> dict[str, str]:
+def at_repository(auto_map: AutoMap, repository: str) -> AutoMap:
     """The entries of a hub checkpoint, in the form that finds their code from any folder."""
-    return {
-        auto_class: entry if _IN_REPOSITORY in entry else f"{repository}{_IN_REPOSITORY}{entry}"
-        for auto_class, entry in auto_map.items()
-    }
+
+    def qualified(entry: Any) -> Any:
+        if isinstance(entry, list):
+            return list(map(qualified, entry))
+        return entry if entry is None or _IN_REPOSITORY in entry else f"{repository}{_IN_REPOSITORY}{entry}"
+
+    return {auto_class: qualified(entry) for auto_class, entry in auto_map.items()}
 
 
-def carry_over(auto_map: Mapping[str, str], source: Path | None, folder: Path) -> dict[str, str]:
+def carry_over(auto_map: AutoMap, source: Path | None, folder: Path) -> AutoMap:
     """Copy the code of each entry from `source` to `folder`. Returns the entries whose code can then be found."""
     kept = {}
     for auto_class, entry in auto_map.items():
-        if _IN_REPOSITORY not in entry:
-            files = _files_of(entry.rpartition(".")[0], source) if source else []
-            if not files:
-                continue
-            for file in files:
+        local = [name for name in ([entry] if isinstance(entry, str) else entry) if name and _IN_REPOSITORY not in name]
+        code = [_files_of(name.rpartition(".")[0], source) if source else [] for name in local]
+        if all(code):
+            for file in chain(*code):
                 if file.parent.resolve() != folder.resolve():
                     shutil.copyfile(file, folder / file.name)
-        kept[auto_class] = entry
+            kept[auto_class] = entry
     return kept
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..configuration import DeepseekV3Config
+from ..errors import CheckpointError
 from .loading import is_quantizable
 from .mtp import TABLES, MtpMixin
 from .tensors import EMBEDDING, SCALE_SUFFIX, is_projection, layer_of
@@ -72,18 +74,25 @@ class SavingMixin(MtpMixin):
 
     def _describe_fp8(self, saved: Mapping[str, Tensor]) -> None:
         """Make an FP8 `quantization_config` true of the weights. Other readers trust it, and not the files."""
-        if not self.config.fp8:
+        if self.config.quantization and not self.config.fp8:
             return
         weights = chain(self.named_parameters(), saved.items())
-        is_fp8 = {name: weight.dtype == torch.float8_e4m3fn for name, weight in weights if is_projection(name)}
+        is_fp8 = {
+            name.removesuffix(".weight"): weight.dtype == torch.float8_e4m3fn
+            for name, weight in weights
+            if is_projection(name)
+        }
         if not any(is_fp8.values()):
-            del self.config.quantization_config
+            self.config.__dict__.pop("quantization_config", None)
             return
-        config = self.config.quantization or {}
+        config = dict(self.config.quantization or self.precision.config)
         listed = config.get("modules_to_not_convert") or config.get("ignored_layers") or ["lm_head"]
-        if plain := [name for name, fp8 in is_fp8.items() if not fp8 and is_quantizable(name, listed)]:
-            listed = [*listed, *(name.removesuffix(".weight") for name in plain)]
-            self.config.quantization_config = config | {"modules_to_not_convert": listed}
+        # Whole names are looked up: trying thousands as patterns, each on every projection, would take hours.
+        names, patterns = set(listed), [entry for entry in listed if entry not in is_fp8]
+        plain = (name for name, fp8 in is_fp8.items() if not fp8)
+        if unlisted := [name for name in plain if name not in names and is_quantizable(name, patterns)]:
+            config["modules_to_not_convert"] = [*listed, *unlisted]
+        self.config.quantization_config = config
 
 
 def _is_cast_of(held: Tensor, stored: Tensor) -> bool:
@@ -109,3 +118,8 @@ def staged(folder: Path, variant: str | None) -> Iterator[Path]:
         if any(map(is_weights, names)):
             for stale in [path for path in folder.iterdir() if is_weights(path.name) and path.name not in names]:
                 stale.unlink()
+            if (folder / ADAPTER_CONFIG_NAME).exists():  # raised only now, so that no training is lost
+                raise CheckpointError(
+                    f"The weights are saved, but {folder} also holds an adapter, which Transformers would add to them "
+                    f"when loading: move {ADAPTER_CONFIG_NAME} and its weights elsewhere"
+                )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from ..architecture import Architecture, Block, scale_shape
 from ..errors import CheckpointError
@@ -20,6 +20,9 @@ class Described(Protocol):
     def dtype(self) -> str: ...
 
 
+Stored = TypeVar("Stored", bound=Described)
+
+
 class Problem(NamedTuple):
     kind: Literal["missing", "extra", "misshapen", "dtype", "shard", "non-finite", "differs"]
     name: str
@@ -27,6 +30,12 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} {self.detail}"
+
+
+def as_published(stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Undoes two habits of Transformers: no prefix without a head, and empty matrices without shared experts."""
+    prefix = "model." if "embed_tokens.weight" in stored else ""
+    return {prefix + name: t for name, t in stored.items() if all(t.shape) or ".shared_experts." not in name}
 
 
 def with_stored_mtp(architecture: Architecture, names: Iterable[str]) -> Architecture:

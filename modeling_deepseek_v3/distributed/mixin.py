@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import DistributedConfig
 
 from ..checkpoint.loading import assign
-from ..checkpoint.tensors import SCALE_SUFFIX
+from ..checkpoint.tensors import LM_HEAD, SCALE_SUFFIX
 from ..errors import UnsupportedError
 from ..layers.mtp import MtpLayer
 from ..placement.mixin import PlacementMixin
@@ -167,6 +167,8 @@ class DistributedMixin(PlacementMixin):
         from .saving import save_model
 
         tensors = self._published_tensors(self.state_dict() if state_dict is None else state_dict)
+        if (head := self.get_output_embeddings()) and head.weight is self.get_input_embeddings().weight:
+            tensors.pop(LM_HEAD, None)
         return save_model(self, tensors, Path(save_directory), max_shard_size, variant)
 
 

@@ -12,7 +12,7 @@ from ..units import format_bytes, parse_bytes
 from .plan import HOST, Block, Device, Placement, as_device, block_of, fastest_first, label, lineage, owner_of
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-DEFAULT_CONTEXT = 32768
+_DEFAULT_CONTEXT = 32768
 _TOKENS_AT_ONCE = 4096  # activations are counted for a prefill of this many
 _ALLOCATOR_SLACK = 0.02  # of a GPU's limit: PyTorch rounds each allocation up
 _NAMES_SHOWN = 3
@@ -47,6 +47,15 @@ def read_limits(max_memory: Mapping[Any, float | str]) -> dict[Device, int]:
     return {as_device(device): parse_bytes(size) for device, size in max_memory.items()}
 
 
+def context_of(config: Mapping[str, Any], context: int | None) -> int:
+    """The number of cached tokens to count with."""
+    if context is None:
+        context = min(_DEFAULT_CONTEXT, config.get("max_position_embeddings") or _DEFAULT_CONTEXT)
+    if type(context) is not int or context < 0:
+        raise PlacementError(f"context is {context!r}, but must be a number of tokens")
+    return context
+
+
 @dataclass(frozen=True)
 class Reserve:
     """The bytes that a device needs besides weights."""
@@ -57,11 +66,7 @@ class Reserve:
 
     @classmethod
     def of(cls, config: Mapping[str, Any], item_size: int, context: int | None = None) -> Self:
-        a = Architecture.from_dict(config)
-        if context is None:
-            context = min(DEFAULT_CONTEXT, config.get("max_position_embeddings") or DEFAULT_CONTEXT)
-        if type(context) is not int or context < 0:
-            raise PlacementError(f"context is {context!r}, but must be a number of tokens")
+        a, context = Architecture.from_dict(config), context_of(config, context)
         attention = 2 * a.num_attention_heads * (a.qk_nope_head_dim + a.qk_rope_head_dim + a.v_head_dim)
         experts = a.num_experts_per_tok * (2 * a.moe_intermediate_size + a.hidden_size)
         per_token = 4 * a.hidden_size + max(attention, experts, 3 * a.intermediate_size)

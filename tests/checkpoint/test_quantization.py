@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 
 from modeling_deepseek_v3 import CheckpointError, ConfigError, UnsupportedError
 from modeling_deepseek_v3.architecture import Architecture, Fp8Format
+from modeling_deepseek_v3.checkpoint import loading
 from modeling_deepseek_v3.checkpoint.tensors import expected_tensors
 from tests.support import (
     TINY,
@@ -127,3 +128,39 @@ def test_an_unknown_method_is_refused_by_name(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY | {"quantization_config": {"quant_method": "w4afp8"}}))
     with pytest.raises(ConfigError, match="w4afp8"):
         load(tmp_path)
+
+
+def test_projections_that_are_quantized_later_are_no_longer_declared_plain(bf16_folder, tmp_path):
+    partly = FineGrainedFP8Config(modules_to_not_convert=["kv_b_proj"])
+    load(bf16_folder, quantization_config=partly).save_pretrained(tmp_path)
+    load(tmp_path, quantization_config=FineGrainedFP8Config()).save_pretrained(tmp_path)
+    assert read_tensors(tmp_path)["model.layers.0.self_attn.kv_b_proj.weight"].dtype == torch.float8_e4m3fn
+    assert saved_quantization(tmp_path) == Fp8Format().to_dict()
+
+
+@pytest.fixture
+def only_mtp_in_fp8(tmp_path):
+    """As after merging an adapter into every projection of an FP8 model."""
+
+    def edit(tensors):
+        trunk = {name: tensors.pop(name) for name in list(tensors) if not name.startswith("model.layers.3.")}
+        tensors.update({name: tensor.bfloat16() for name, tensor in dequantized(trunk, (32, 64)).items()})
+
+    return write_checkpoint(tmp_path, edit=edit, quantization_config=Fp8Format((32, 64)).to_dict())
+
+
+def test_the_format_of_a_dormant_fp8_layer_is_saved(only_mtp_in_fp8):
+    load(only_mtp_in_fp8).save_pretrained(only_mtp_in_fp8)
+    assert saved_quantization(only_mtp_in_fp8)["weight_block_size"] == [32, 64]
+    assert len(load(only_mtp_in_fp8).load_mtp()) == 1
+
+
+def test_a_list_of_plain_modules_is_not_searched_once_for_each(bf16_folder, tmp_path, monkeypatch):
+    """Transformers compiles each entry as a pattern for each name, and V3 has 45,000 of both."""
+    partly = FineGrainedFP8Config(modules_to_not_convert=["up_proj"])
+    load(bf16_folder, quantization_config=partly).save_pretrained(tmp_path)
+    before, patterns = saved_quantization(tmp_path), []
+    monkeypatch.setattr(loading, "should_convert_module", lambda _, listed: patterns.extend(listed) or True)
+    load(tmp_path).save_pretrained(tmp_path)
+    assert saved_quantization(tmp_path) == before
+    assert set(patterns) <= {"lm_head"}

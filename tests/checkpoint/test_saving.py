@@ -9,7 +9,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from modeling_deepseek_v3 import DeepseekV3ForCausalLM
+from modeling_deepseek_v3 import CheckpointError, DeepseekV3ForCausalLM
+from modeling_deepseek_v3.checkpoint.remote_code import at_repository
 from tests.support import TINY, assert_close, assert_same_bits, read_tensors, stock_model, token_ids, write_checkpoint
 
 load = AutoModelForCausalLM.from_pretrained
@@ -247,3 +248,21 @@ def test_auto_map_copies_nothing_from_outside_the_checkpoint(tmp_path):
     load(source).save_pretrained(tmp_path / "out")
     assert "auto_map" not in saved_config(tmp_path / "out")
     assert not list((tmp_path / "out").glob("*.py"))
+
+
+def test_a_tokenizers_pair_in_auto_map_is_saved_with_its_code(tmp_path):
+    pair = {"AutoTokenizer": ["tokenization.Slow", None]}
+    source = write_checkpoint(tmp_path / "source", auto_map=pair)
+    (source / "tokenization.py").write_text("")
+    load(source).save_pretrained(tmp_path / "out")
+    assert saved_config(tmp_path / "out")["auto_map"] == pair
+    assert (tmp_path / "out/tokenization.py").exists()
+    assert at_repository(pair, "owner/name") == {"AutoTokenizer": ["owner/name--tokenization.Slow", None]}
+
+
+def test_saving_beside_an_adapter_says_that_it_would_be_added_and_loses_nothing(fp8_folder, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(CheckpointError, match="also holds an adapter"):
+        load(fp8_folder).save_pretrained(tmp_path)
+    assert_same_bits(read_tensors(tmp_path), read_tensors(fp8_folder))
+    assert (tmp_path / "adapter_config.json").exists()

@@ -233,3 +233,19 @@ def test_the_command_needs_no_gpu_no_triton_and_no_transformers(fp8_folder, tmp_
     absent = "sys.modules['triton'] = sys.modules['transformers'] = None"
     run_command(absent, "convert", fp8_folder, tmp_path / "out", "--to", "bf16")
     assert_same_bits(read_tensors(tmp_path / "out"), rounded(dequantized(read_tensors(fp8_folder)), torch.bfloat16))
+
+
+def test_the_empty_shared_experts_that_stock_saves_are_left_out(tmp_path):
+    empty = {"model.layers.1.mlp.shared_experts.up_proj.weight": torch.ones(0, 160)}
+    source = write_checkpoint(tmp_path / "source", n_shared_experts=0, edit=lambda tensors: tensors.update(empty))
+    assert verify(source).ok
+    assert read_tensors(convert(source, tmp_path / "out")).keys() == read_tensors(source).keys() - empty.keys()
+
+
+def test_plain_projections_among_fp8_ones_are_declared_under_their_new_names(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(write_checkpoint(tmp_path / "source", num_nextn_predict_layers=0))
+    model.add_mtp()
+    model.save_pretrained(tmp_path / "source")
+    before = config_of(tmp_path / "source")["quantization_config"]["modules_to_not_convert"]
+    after = config_of(convert(tmp_path / "source", tmp_path / "out", layers=2))["quantization_config"]
+    assert set(after["modules_to_not_convert"]) == {name.replace("layers.3.", "layers.2.") for name in before}

@@ -187,3 +187,17 @@ def test_an_index_that_points_outside_its_folder_is_refused(tmp_path, absolute):
     )
     with pytest.raises(CheckpointError, match="points outside its folder"):
         convert(source, tmp_path / "out")
+
+
+def test_overwriting_keeps_weights_that_are_not_the_checkpoints(fp8_folder, tmp_path, finished):
+    others = {Path(name): b"mine" for name in ("model_backup.safetensors", "model.fp16-00001-of-00002.safetensors")}
+    for name, contents in (others | {"model.safetensors": b"old", "model0-mp1.safetensors": b"old"}).items():
+        (tmp_path / name).write_bytes(contents)
+    assert files_of(convert(fp8_folder, tmp_path, overwrite=True, **OPTIONS)) == finished | others
+
+
+def test_a_folder_with_an_adapter_is_no_output(fp8_folder, tmp_path):
+    """Transformers would add that adapter to the new weights, even if it is merged into them."""
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(CheckpointError, match="holds an adapter"):
+        convert(fp8_folder, tmp_path, overwrite=True)

@@ -5,6 +5,7 @@ import torch
 from modeling_deepseek_v3.conversion import convert, opening, verify
 from modeling_deepseek_v3.conversion.encoding import is_finite
 
+from modeling_deepseek_v3 import UnsupportedError
 from tests.support import dequantized, read_tensors, relative_error, write_checkpoint
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
@@ -78,3 +79,8 @@ def test_tensors_that_cannot_be_compared_are_problems(fp8_folder, tmp_path):
     mtp = "model.layers.3.eh_proj.weight"
     assert {("extra", mtp), ("misshapen", "lm_head.weight")} <= found(verify(fp8_folder, other))
     assert ("missing", mtp) in found(verify(other, fp8_folder))
+
+
+def test_a_tolerance_with_nothing_to_compare_is_refused(fp8_folder):
+    with pytest.raises(UnsupportedError, match="needs --against"):
+        verify(fp8_folder, tolerance=0)

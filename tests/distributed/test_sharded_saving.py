@@ -59,3 +59,15 @@ def test_load_state_dict_takes_ordinary_tensors(bf16_folder, mode):
         parameter.copy_(parameter.flip(0))
     assert not model.load_state_dict(whole.state_dict(), strict=False).missing_keys
     assert_close(model(own_batch()).logits, whole(own_batch()).logits)
+
+
+@pytest.fixture(scope="module")
+def tied_folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("mode", ["experts", "fsdp"])
+@on_ranks(2)
+def test_a_tied_head_is_not_saved(tied_folder, tmp_path, mode):
+    load(tied_folder, mode, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    assert_same_bits(read_tensors(tmp_path), read_tensors(tied_folder))
