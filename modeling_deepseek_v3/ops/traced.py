@@ -133,9 +133,7 @@ def _rope_and_store(
     start: Tensor,
 ) -> Tensor:
     slots = Slots(latents, rope_keys, start)
-    return _as_promised(
-        _kernels(query).rope_and_store(query.clone(), latent, rope_key, cos, sin, interleaved, slots), query
-    )
+    return _as_promised(_kernels(query).rope_and_store(query, latent, rope_key, cos, sin, interleaved, slots), query)
 
 
 @custom_op("deepseek_v3::absorbed_attention", mutates_args=())

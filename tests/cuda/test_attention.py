@@ -102,20 +102,20 @@ def test_rope_and_store(dtype, interleaved, seed, length, angle_batch, start):
     torch.manual_seed(seed)
     query, joined = torch.randn(2, length, 18, 19 + 38).to(dtype), torch.randn(2, length, 21 + 38).to(dtype)
     angles, results = torch.randn(angle_batch, length, 19), []
-    for backend in (reference, cuda):
+    for backend in (cuda, reference):  # in this order, a kernel that changes its input fails
         slots = Slots(*(torch.zeros(2, length + 9, width, dtype=dtype)[:, :-2] for width in (21, 38)), start)
         rotated = backend.rope_and_store(
             query, *joined.split([21, 38], -1), angles.cos(), angles.sin(), interleaved, slots
         )
         results.append((rotated, *slots[:2]))
-    for expected, actual in zip(*results, strict=True):
+    for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected, TOLERANCE[dtype])
 
 
 def test_a_full_cache_or_another_batch_is_refused():
     def store(slots):
         new, angle = torch.ones(1, 1, 2), torch.ones(1, 1, 1)
-        cuda.rope_and_store(new[None].clone(), new, new, angle, angle, True, slots)
+        cuda.rope_and_store(new[None], new, new, angle, angle, True, slots)
 
     with pytest.raises(Exception, match="the cache is full"):
         store(Slots(torch.zeros(1, 4, 2), torch.zeros(1, 4, 2), torch.tensor(4)))

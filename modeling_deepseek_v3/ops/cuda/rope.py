@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
 """Rotation of queries and keys, and the write into the cache, in one kernel."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,15 +19,17 @@ def rope_and_store(
         raise ValueError(f"The cache holds {len(slots.latents)} sequences, but the input has {batch}")
     query, latent, rope_key = query.contiguous(), packed(latent), packed(rope_key)
     cos, sin = (x.contiguous().expand(batch, queries, pairs) for x in (cos, sin))
+    rotated = torch.empty_like(query)  # not in place: a hook may still hold the projection's output
     start = (slots.start, 0) if isinstance(slots.start, Tensor) else (None, slots.start)
     launch(
         _rope_and_store,
         (batch * queries, cdiv(heads, 16) + 1),
-        query,
+        *(query, rotated),
         *(latent, rope_key, cos, sin, slots.latents, slots.rope_keys, *start, slots.latents.shape[1], queries),
         *(x.stride()[:2] for x in (latent, rope_key, cos, slots.latents, slots.rope_keys)),
         HEADS=heads,
         WIDTH=width,
+        PADDED_PLAIN=padded(width - 2 * pairs),
         RANK=rank,
         PADDED_RANK=padded(rank),
         PAIRS=pairs,
@@ -36,7 +39,7 @@ def rope_and_store(
         debug=True,  # keeps the assertion
         sanitize_overflow=False,
     )
-    return query
+    return rotated
 
 
 @triton.jit
@@ -55,7 +58,6 @@ def _rotate(
         real = tl.load(source + pairs, mask, 0.0).to(tl.float32)
         imaginary = tl.load(source + PAIRS + pairs, mask, 0.0).to(tl.float32)
     real, imaginary = real * cosines - imaginary * sines, imaginary * cosines + real * sines
-    tl.debug_barrier()  # in place, and several warps may hold copies of one element: all read before any writes
     if INTERLEAVED:
         tl.store(target + columns, tl.interleave(real, imaginary), mask)
     else:
@@ -65,10 +67,11 @@ def _rotate(
 
 @triton.jit(do_not_specialize=["start", "capacity", "queries"])
 def _rope_and_store(
-    query, latent, rope_key, cos, sin, latents, rope_keys, length, start, capacity, queries,
+    query, rotated, latent, rope_key, cos, sin, latents, rope_keys, length, start, capacity, queries,
     latent_strides, key_strides, angle_strides, latents_strides, keys_strides,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
-    PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED_PLAIN: tl.constexpr, RANK: tl.constexpr,
+    PADDED_RANK: tl.constexpr, PAIRS: tl.constexpr, PADDED_PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     """For each token, one program stores the key and the others rotate the heads of the query."""
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -76,8 +79,11 @@ def _rope_and_store(
     angle = sequence * angle_strides[0] + step * angle_strides[1]
     if part > 0:
         heads = (part - 1) * ROWS + tl.arange(0, ROWS)[:, None]
-        rotary = query + (token * HEADS + heads + 1) * WIDTH - 2 * PAIRS
-        _rotate(rotary, rotary, heads < HEADS, cos + angle, sin + angle, PAIRS, PADDED_PAIRS, INTERLEAVED)
+        head, plain = (token * HEADS + heads) * WIDTH, tl.arange(0, PADDED_PLAIN)[None, :]
+        is_plain = (heads < HEADS) & (plain < WIDTH - 2 * PAIRS)
+        tl.store(rotated + head + plain, tl.load(query + head + plain, is_plain), is_plain)
+        rest = head + (WIDTH - 2 * PAIRS)
+        _rotate(query + rest, rotated + rest, heads < HEADS, cos + angle, sin + angle, PAIRS, PADDED_PAIRS, INTERLEAVED)
     else:
         slot = step + (start if length is None else tl.load(length))
         tl.device_assert(slot < capacity, "the cache is full")
