@@ -22,6 +22,12 @@ class GrowingLayer(DynamicLayer):
     values: Any
     _buffers: Buffers | None = None
 
+    def __copy__(self) -> DynamicLayer:
+        """Two layers must not append to the same buffers, so a shallow copy gets its own when it first grows."""
+        twin = DynamicLayer()
+        vars(twin).update(vars(self), _buffers=None)
+        return twin
+
     def extend(self, latent: Tensor, rope_key: Tensor) -> ops.Slots:
         """Grow by as many positions as `latent` has, and say where they are."""
         if not self.is_initialized:
