@@ -16,6 +16,7 @@ from .. import ops
 from ..layers.cache import GrowingLayer, is_plain
 from .fingerprint import fingerprint
 from .graphs import CAPTURES, Graph
+from .watch import Watch
 from .workspace import Workspace
 
 MOST_QUERIES = 8
@@ -36,6 +37,24 @@ class _Captures:
     in_use: WeakKeyDictionary[Cache, dict[range, Workspace]] = field(default_factory=WeakKeyDictionary)
     kept: dict[range, Workspace] = field(default_factory=dict)
 
+    def is_due(self, key: Hashable, device: torch.device) -> bool:
+        self.steps[key] += 1
+        return self.steps[key] > PLAIN_STEPS[device.type] and key not in self.unrepeatable
+
+    def workspace(self, cache: Cache, indices: range, layers: dict[int, Any], end: int) -> Workspace:
+        own, kept = self.in_use.setdefault(cache, {}), self.kept
+        if indices not in own or not own[indices].holds(layers, end):
+            own.pop(indices, None)
+            with _lock:
+                if indices in kept and kept[indices].lend_to(layers, end):
+                    own[indices] = kept[indices]
+                else:
+                    kept.pop(indices, None)
+                    own[indices] = workspace = Workspace(layers, end)
+                    if not workspace.is_static and workspace.nbytes <= _MOST_KEPT_BYTES:
+                        kept[indices] = workspace
+        return own[indices]
+
 
 # Not on the model, which must stay fit to copy and pickle.
 _captures: WeakKeyDictionary[Any, _Captures] = WeakKeyDictionary()
@@ -46,10 +65,29 @@ _lock = threading.RLock()
 class StepRunner:
     """Runs the steps of one call of `generate`. Each is replayed if it can be, and else called."""
 
-    def __init__(self, captures: _Captures, device: torch.device) -> None:
-        self.captures, self.device, self.thread = captures, device, threading.get_ident()
+    def __init__(self, model: Any) -> None:
+        self.model, self.device, self.thread = model, model.device, threading.get_ident()
+        self.captures: _Captures | None = None  # None while the model cannot be captured
+        self.watch: Watch | None = None
+        self._follow_model()
         with _lock:
             _runners.add(self)
+
+    def is_stale(self) -> bool:
+        """A logits processor, a streamer or another thread may change the model in the middle of a call."""
+        return self.watch is not None and self.watch.has_changed()
+
+    def _follow_model(self) -> None:
+        facts = fingerprint(self.model)
+        with _lock:
+            if facts is None:
+                _captures.pop(self.model, None)
+                self.captures = None
+            elif self.captures is None or self.captures.fingerprint != facts:
+                if self.model not in _captures or _captures[self.model].fingerprint != facts:
+                    _captures[self.model] = _Captures(facts)
+                self.captures = _captures[self.model]
+        self.watch = None if facts is None else Watch(self.model)
 
     def __call__(
         self,
@@ -64,33 +102,35 @@ class StepRunner:
 
         It must append to each of these layers of the cache as many positions as its first input, (B, Q, ...), has.
         """
-        filled = _filled_layers(cache, layers)
+        if self.is_stale():
+            self._follow_model()
+        captures, filled = self.captures, _filled_layers(cache, layers)
         form = self._form(filled, attention_mask, inputs)
-        if form is None or not self._is_due(key := (name, attention_mask is None, form)):
+        key = name, attention_mask is None, form
+        if captures is None or form is None or not captures.is_due(key, self.device):
             return function(cache=cache, attention_mask=attention_mask, **inputs)
 
         length, queries = filled[layers[0]].get_seq_length(), _first_tensor(inputs).shape[1]
-        workspace = self._workspace(cache, layers, filled, length + queries if isinstance(length, int) else 0)
+        workspace = captures.workspace(cache, layers, filled, length + queries if isinstance(length, int) else 0)
         workspace.prepare(length, attention_mask)
         if (graph := workspace.graphs.get(key)) is not None:
             graph.run(inputs)
-        elif (graph := self._capture(workspace, key, function, inputs, attention_mask is not None)) is None:
+        elif (graph := self._capture(captures, workspace, key, function, inputs, attention_mask is not None)) is None:
             return function(cache=cache, attention_mask=attention_mask, **inputs)
         _advance(filled, length, queries)
         return graph.outputs(cache)
 
-    def _is_due(self, key: Hashable) -> bool:
-        self.captures.steps[key] += 1
-        return self.captures.steps[key] > PLAIN_STEPS[self.device.type] and key not in self.captures.unrepeatable
-
-    def _capture(self, workspace: Workspace, key: Hashable, *step: Any) -> Graph | None:
+    def _capture(self, captures: _Captures, workspace: Workspace, key: Hashable, *step: Any) -> Graph | None:
         with _lock:
             # While a CUDA graph is captured, PyTorch refuses to draw random numbers for any other thread.
             if self.device.type == "cuda" and any(runner.thread != self.thread for runner in _runners):
                 return None
+            self._follow_model()  # the graph outlives this call, so it must miss nothing that the watch does
+            if self.captures is not captures:
+                return None
             graph = workspace.capture(*step)
         if graph.replay is None:
-            self.captures.unrepeatable.add(key)
+            captures.unrepeatable.add(key)
         else:
             workspace.graphs[key] = graph
         return graph
@@ -111,20 +151,6 @@ class StepRunner:
         if not all(isinstance(value, (Tensor, *_CONSTANTS)) for value in inputs.values()):
             return None
         return tuple((name, (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x) for name, x in inputs.items())
-
-    def _workspace(self, cache: Cache, indices: range, layers: dict[int, Any], end: int) -> Workspace:
-        own, kept = self.captures.in_use.setdefault(cache, {}), self.captures.kept
-        if indices not in own or not own[indices].holds(layers, end):
-            own.pop(indices, None)
-            with _lock:
-                if indices in kept and kept[indices].lend_to(layers, end):
-                    own[indices] = kept[indices]
-                else:
-                    kept.pop(indices, None)
-                    own[indices] = workspace = Workspace(layers, end)
-                    if not workspace.is_static and workspace.nbytes <= _MOST_KEPT_BYTES:
-                        kept[indices] = workspace
-        return own[indices]
 
 
 def _filled_layers(cache: Any, indices: range) -> dict[int, Any]:
@@ -172,13 +198,10 @@ class CapturedDecodeMixin(PreTrainedModel, GenerationMixin):
             return False
         if not is_plain(model_kwargs.get("cache")):
             return False
-        if not self._runs_on_kernels() or (facts := fingerprint(self)) is None:
+        if not self._runs_on_kernels() or (runner := StepRunner(self)).captures is None:
             _captures.pop(self, None)
             return False
-        with _lock:
-            if self not in _captures or _captures[self].fingerprint != facts:
-                _captures[self] = _Captures(facts)
-            config.compile_config = StepRunner(_captures[self], self.device)
+        config.compile_config = runner
         return True
 
     def _runs_on_kernels(self) -> bool:

@@ -56,7 +56,7 @@ def _visit(module: nn.Module, add: Callable[[object], None], note: Callable[[Ten
         return
     if not _runs_only_known_code(module) or module.training or getattr(module, "depends_on_length", False):
         raise _CannotCapture
-    add((type(module), _settings(module)))
+    add((type(module), type(module).forward, _settings(module)))
     for tensor in (*module._parameters.values(), *module._buffers.values()):
         note(tensor)
     for child in module._modules.values():

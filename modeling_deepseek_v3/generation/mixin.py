@@ -57,14 +57,12 @@ class DeepseekV3GenerationMixin(CapturedDecodeMixin, ContinuousBatchingMixin):
         kwargs |= {"logits_processor": logits_processor, "generation_config": generation_config}
         if not generation_config.use_mtp:
             return super()._assisted_decoding(input_ids, inputs_tensor=inputs_tensor, **kwargs)
+        self.draft_statistics = statistics = DraftStatistics()  # first, or the step runner would see a changed model
         drafter = Drafter(self, generation_config, logits_processor, kwargs)
-        speculation = Speculation(self, drafter, num_mtp_drafts, kwargs.get("synced_gpus", False))
-        self.draft_statistics = speculation.statistics
+        speculation = Speculation(self, drafter, statistics, num_mtp_drafts, kwargs.get("synced_gpus", False))
         kwargs.pop("tokenizer", None)  # only the stopping criteria needed it
         try:
             output = GenerationMixin._sample(speculation, input_ids, **kwargs)
         finally:
             speculation.close_pass()
-        return (
-            output if isinstance(output, Tensor) else DraftedOutput(**output, draft_statistics=speculation.statistics)
-        )
+        return output if isinstance(output, Tensor) else DraftedOutput(**output, draft_statistics=statistics)

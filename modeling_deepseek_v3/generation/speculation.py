@@ -17,6 +17,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..errors import UnsupportedError
 from .backoff import Backoff
+from .captured import StepRunner
 from .drafter import Drafter
 
 _MOST_DRAFTS = 4
@@ -61,10 +62,11 @@ class _Prefill(_StandIn):
 class Speculation(_StandIn):
     """One call of `generate(use_mtp=True)`. All rows move together: a draft counts if every row accepts its own."""
 
-    def __init__(self, model: Any, drafter: Drafter, drafts: int | None, synced: bool) -> None:
+    def __init__(
+        self, model: Any, drafter: Drafter, statistics: DraftStatistics, drafts: int | None, synced: bool
+    ) -> None:
         super().__init__(model, drafter)
-        self.fixed_drafts, self.synced = drafts, synced
-        self.statistics = DraftStatistics()
+        self.statistics, self.fixed_drafts, self.synced = statistics, drafts, synced
         self.ends = set() if self.drafter.ends is None else set(self.drafter.ends.tolist())
         # The latest pass: its outputs, the tokens it took by position, and how many of those the loop has chosen.
         self.outputs: Any = None
@@ -109,12 +111,15 @@ class Speculation(_StandIn):
         return self._outputs_at(self.used - 1)
 
     def _accepts(self, input_ids: Tensor) -> bool:
-        """Whether the loop has chosen the next draft of every row."""
+        """Whether the loop has chosen the next draft of every row, and the model is still the one that checked it."""
         rows = list(zip(input_ids[:, -2:].tolist(), self.fed[self.used], strict=True))
         verdicts = [chosen == draft for (previous, chosen), draft in rows if previous not in self.ends]
         self.statistics.checked += len(verdicts)
         self.statistics.accepted += sum(verdicts)
-        return bool(self._least_of_ranks(all(chosen == draft for (_, chosen), draft in rows)))
+        holds = all(chosen == draft for (_, chosen), draft in rows)
+        if holds and isinstance(self.drafter.run, StepRunner):
+            holds = not self.drafter.run.is_stale()
+        return bool(self._least_of_ranks(holds))
 
     def close_pass(self) -> None:
         """Drop the drafts that the loop has not chosen."""

@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -189,6 +190,99 @@ def test_adapters_are_added_scaled_switched_and_merged(model, counts):
     adapted.eval().set_adapter("other")
     assert check(adapted)
     assert not check(adapted.merge_and_unload())
+
+
+def at_length(length, change):
+    """A logits processor that changes the model."""
+
+    def process(tokens, scores):
+        if tokens.shape[1] == length:
+            change()
+        return scores
+
+    return [process]
+
+
+def adapt(model, targets):
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    adapted.add_adapter("other", peft.LoraConfig(r=3, target_modules=targets, init_lora_weights=False))
+    return adapted.eval()
+
+
+def scale_adapters(model):
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.scale_layer(3.0)
+
+
+CHANGES_WITHIN_A_CALL = {
+    "new data": swap_data,
+    "a setting": CHANGES["a setting"][0],
+    "new weights": lambda model: model.load_state_dict(
+        {name: -x if name.endswith("scale_inv") else x for name, x in model.state_dict().items()}, assign=True
+    ),
+    "a hook": lambda model: model.model.layers[1].register_forward_hook(lambda _, __, output: -output),
+    "another adapter": lambda model: model.peft.set_adapter("other"),
+    "no adapter": lambda model: model.peft.disable_adapter_layers(),
+    "scaled adapter": scale_adapters,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES_WITHIN_A_CALL)
+def test_a_change_within_a_call_shows_at_the_next_step(fp8_folder, counts, name):
+    def logits(**options):
+        model = AutoModelForCausalLM.from_pretrained(fp8_folder, dtype=torch.float32)
+        if "adapter" in name:
+            vars(model)["peft"] = adapt(model, r".*\.experts\.[2-7]\.up_proj")
+        processors = at_length(6, lambda: CHANGES_WITHIN_A_CALL[name](model))
+        return torch.stack(generate(model, token_ids(2, 4), 6, logits_processor=processors, **options).logits)
+
+    assert_close(logits(), logits(disable_compile=True), 1e-5)
+    assert counts["replays"]
+
+
+def test_a_draft_that_an_earlier_model_checked_is_dropped(fp8_folder):
+    def run(**options):
+        model = AutoModelForCausalLM.from_pretrained(fp8_folder, dtype=torch.float32)
+        noisy = {"do_sample": True, "temperature": 1e4, "top_k": 0}  # so that drafts are accepted
+        processors = at_length(5, lambda: swap_data(model))
+        return generate(model, token_ids(1, 4), 6, logits_processor=processors, **noisy, **options)
+
+    drafted = run(use_mtp=True, num_mtp_drafts=2)
+    assert drafted.draft_statistics.accepted
+    assert_close(torch.stack(drafted.logits[:3]), torch.stack(run(disable_compile=True).logits[:3]), 1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"guidance_scale": 2.0}, {"use_mtp": True, "num_mtp_drafts": 1}], ids=str)
+def test_an_unchanged_model_is_compared_in_full_once_a_call(model, monkeypatch, options):
+    generate(model, token_ids(1, 4), 8, **options)
+    monkeypatch.setattr(captured, "fingerprint", spy := Mock(wraps=captured.fingerprint))
+    generate(model, token_ids(1, 4), 8, **options)
+    assert spy.call_count == 1
+
+
+def test_a_change_that_is_undone_leaves_no_graph_behind(model):
+    projections = [expert.up_proj for expert in model.model.layers[1].mlp.experts[1:]]  # too few for a watch to see
+    scales = [projection.weight_scale_inv for projection in projections]
+
+    def set_scales(values):
+        for projection, scale in zip(projections, values, strict=True):
+            projection.weight_scale_inv = scale
+
+    generate(model, token_ids(1, 4), logits_processor=at_length(4, lambda: set_scales([-x for x in scales])))
+    set_scales(scales)
+    assert_as_uncaptured(model, token_ids(1, 4))
+
+
+def test_shallow_copies_of_a_cache_grow_apart(model):
+    prompt = token_ids(1, 6)
+    first = generate(model, prompt, 3)
+    fork, expected = copy.copy(first.cache), copy.deepcopy(first.cache)
+    fork.layers = [copy.copy(layer) for layer in fork.layers]
+    for cache, token in [(fork, 5), (expected, 5), (first.cache, 6)]:
+        generate(model, torch.cat([first.sequences, torch.tensor([[token]])], 1), 3, cache=cache)
+    assert torch.equal(fork.layers[0].keys, expected.layers[0].keys)
 
 
 class Doubled(torch.nn.Module):
