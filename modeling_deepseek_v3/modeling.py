@@ -1,6 +1,5 @@
 """DeepSeek-V3: latent attention in every layer; dense feed-forwards first, then mixtures of experts."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -16,14 +15,13 @@ from transformers.utils.output_capturing import capture_outputs
 from .configuration import DeepseekV3Config
 from .generation.mixin import DeepseekV3GenerationMixin
 from .layers.decoder import DecoderLayer
-from .layers.fusion import project
 from .layers.linear import Linear
 from .layers.mask import positions_and_mask
 from .layers.norm import RMSNorm
 from .layers.rotary import RotaryEmbedding
 from .pretrained import DeepseekV3PreTrainedModel
-from .training.losses import BalanceLoss, causal_lm_loss, mtp_loss, next_tokens, share_of_batch
-from .training.routing import sequence_ids
+from .training.losses import causal_lm_loss
+from .training.objective import AuxiliaryLosses, logits_and_loss
 
 
 @dataclass
@@ -112,7 +110,7 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
 
         `skip_logits` computes the loss without ever holding all the logits. It is the default in `Trainer`'s steps.
         """
-        with BalanceLoss(self.model) if balance_loss_weight else nullcontext() as balance:
+        with AuxiliaryLosses(self.model, balance_loss_weight, mtp_loss_weight) as auxiliary:
             outputs = self.model(
                 input_ids=input_ids,
                 attention_mask=attention_mask,
@@ -123,36 +121,17 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
                 return_dict=True,
                 **kwargs,
             )
-            hidden, terms = outputs.last_hidden_state, {}
-            if labels is not None and mtp_loss_weight:
-                targets = next_tokens(labels, **kwargs)
-                terms["mtp_loss"] = mtp_loss(self.model, hidden, input_ids, targets, attention_mask, position_ids)
-        if balance is not None:
-            terms["balance_loss"] = balance.total(sequence_ids(hidden, attention_mask, position_ids))
-
-        kept, vocab_size = slice_logits_to_keep(hidden, logits_to_keep), self.config.vocab_size
-        if skip_logits is None:
-            skip_logits = self.training and "num_items_in_batch" in kwargs
-        loss: Any
-        if labels is not None and skip_logits and self.loss_function is causal_lm_loss:
-            logits, loss = None, causal_lm_loss(kept, labels, vocab_size, self.lm_head, **kwargs)
-        else:
-            logits = project(self.lm_head, kept)
-            loss = None if labels is None else self.loss_function(logits, labels, vocab_size, **kwargs)
-        if labels is not None and terms:
-            weights = {"balance_loss": balance_loss_weight, "mtp_loss": mtp_loss_weight}
-            added = sum(weights[name] * term.to(loss.device) for name, term in terms.items())
-            share = share_of_batch(next_tokens(labels, **kwargs), **kwargs).to(loss.device)
-            terms["lm_loss"], loss = loss / share, loss + share * added
+            hidden = outputs.last_hidden_state
+            auxiliary.measure(hidden, input_ids, attention_mask, position_ids, labels, kwargs)
+        logits, loss = logits_and_loss(self, slice_logits_to_keep(hidden, logits_to_keep), labels, skip_logits, kwargs)
         return DeepseekV3CausalLMOutput(
-            loss=loss,
+            **auxiliary.added_to(loss, labels, kwargs),
             logits=logits,
             cache=outputs.cache,
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
             router_logits=outputs.router_logits,
             last_hidden_state=hidden if output_last_hidden_state else None,
-            **terms,
         )
 
 

@@ -10,7 +10,7 @@ from transformers.trainer_callback import TrainerCallback
 
 from ..errors import UnsupportedError
 from .load import ExpertLoad, Load, relative_load, sum_over_ranks, update_router_bias
-from .losses import IGNORED
+from .losses import IGNORED, next_tokens
 
 _TERMS = ("lm_loss", "balance_loss", "mtp_loss")
 
@@ -71,7 +71,7 @@ class RecipeCallback(TrainerCallback):
             return
         if getattr(output, "lm_loss", None) is None:
             raise UnsupportedError("The balance and MTP losses need a trainer that uses the model's own `loss`")
-        targets = (kwargs["labels"][..., 1:] != IGNORED).sum()
+        targets = (next_tokens(**kwargs) != IGNORED).sum()
         self._sums["targets"] += targets
         for name in _TERMS:
             if name in output:
