@@ -11,7 +11,6 @@ import peft
 from peft.tuners.lora import LoraModel
 from peft.tuners.tuners_utils import (
     BaseTuner,
-    BaseTunerLayer,
     _get_tuner_state_dict_key_prefixes,
     _is_key_under_prefixes,
 )
@@ -24,8 +23,8 @@ from ..errors import CheckpointError, UnsupportedError
 from ..layers.linear import Linear
 from ..training.adapters import split_fused_experts
 from ..training.routing import find_trunk
+from . import peft_biases
 from .patching import wrap
-from .peft_biases import enable_moved_biases, expect_biases, moved_biases, take_biases_as_base
 from .peft_layer import LoraLinear
 from .peft_targets import resolve_targets, state_fused_ranks
 
@@ -42,10 +41,9 @@ def patch() -> None:
     wrap(transformers_weight_conversion, "convert_peft_config_for_transformers", _prepare_config)
     wrap(transformers_weight_conversion, "convert_peft_adapter_state_dict_for_transformers", _split_experts)
     wrap(LoraModel, "_remap_adapter_state_dict_for_load", _place_every_tensor)
-    wrap(LoraModel, "_get_adapter_state_dict", _tensors_to_save)
-    wrap(LoraModel, "_enable_adapter_layers", _enable_with_biases)
-    wrap(LoraModel, "unload", _unload_with_biases)
+    wrap(LoraModel, "_get_adapter_state_dict", _state_ranks_for_stock)
     wrap(save_and_load, "_filter_state_dict_for_adapter_name", _without_other_adapters)
+    peft_biases.patch()
 
 
 def load_adapter_tensors(model: Any, tensors: Tensors | None, files: list[str], keys: list[str]) -> LoadStateDictInfo:
@@ -76,8 +74,6 @@ def _prepare_config(original: Original, config: Any, model: Any, conversions: An
         original(config, model, conversions)
     elif config.peft_type == "LORA":
         resolve_targets(config, model)
-        if not any(isinstance(module, BaseTunerLayer) for module in model.modules()):
-            take_biases_as_base(model)
         if Linear not in (config._custom_modules or ()):
             config._register_custom_module({Linear: LoraLinear})
     elif model.config.fp8 and config.peft_type not in _FP8_METHODS:
@@ -109,40 +105,20 @@ def _place_every_tensor(
         for name in tensors
         if name in state_dict or name.removesuffix(".weight") in state_dict
     }
-    if unrenamed:
-        if homeless := unrenamed - {name.removeprefix(_PREFIX) for name in model.state_dict()}:
-            raise CheckpointError(
-                f"{len(homeless)} of the adapter's tensors have no place in this model, such as {min(homeless)}. "
-                "It may be for another model, or need load_mtp() first."
-            )
-        expect_biases(model, unrenamed)
+    if unrenamed and (homeless := unrenamed - {name.removeprefix(_PREFIX) for name in model.state_dict()}):
+        raise CheckpointError(
+            f"{len(homeless)} of the adapter's tensors have no place in this model, such as {min(homeless)}. "
+            "It may be for another model, or need load_mtp() first."
+        )
     return tensors
 
 
-def _tensors_to_save(
-    original: Original,
-    cls: type,
-    model: nn.Module,
-    config: Any,
-    adapter_name: str,
-    state_dict: Tensors,
-    unwanted_adapter_names: list[str],
+def _state_ranks_for_stock(
+    original: Original, cls: type, model: nn.Module, config: Any, adapter_name: str, *args: Any, **kwargs: Any
 ) -> Tensors:
-    tensors = original(cls, model, config, adapter_name, state_dict, unwanted_adapter_names)
-    if find_trunk(model) is None:
-        return tensors
-    state_fused_ranks(config, model, adapter_name)
-    return tensors | moved_biases(model)
-
-
-def _enable_with_biases(original: Original, tuner: Any, enabled: bool = True) -> None:
-    original(tuner, enabled)
-    enable_moved_biases(tuner.model, enabled)
-
-
-def _unload_with_biases(original: Original, tuner: Any) -> nn.Module:
-    enable_moved_biases(tuner.model, False)
-    return original(tuner)
+    if config.peft_type == "LORA" and find_trunk(model) is not None:  # AdaLoRA's tuner is a subclass
+        state_fused_ranks(config, model, adapter_name)
+    return original(cls, model, config, adapter_name, *args, **kwargs)
 
 
 def _without_other_adapters(original: Original, state_dict: Tensors, others: list[str], model: nn.Module) -> Tensors:

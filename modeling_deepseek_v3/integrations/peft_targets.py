@@ -55,7 +55,7 @@ def _unfuse_experts(config: Any, names: list[str]) -> None:
 
     for patterns in (config.rank_pattern, config.alpha_pattern):
         own = {regexes[key]: patterns.get(get_pattern_key(patterns, key)) for key in wanted}
-        others = {pattern: value for pattern, value in patterns.items() if not _names_fused_only(pattern)}
+        others = {pattern: value for pattern, value in patterns.items() if not _names_fused_only(pattern, names)}
         patterns.clear()
         patterns.update({regex: value for regex, value in own.items() if value is not None} | others)
     if not wanted:
@@ -73,8 +73,10 @@ def _unfuse_experts(config: Any, names: list[str]) -> None:
         config.layers_to_transform = config.layers_pattern = None
 
 
-def _names_fused_only(pattern: str) -> bool:
-    return pattern.endswith(("gate_up_proj", "experts.down_proj"))
+def _names_fused_only(pattern: str, names: list[str]) -> bool:
+    """One that ends so may still name a module: "shared_experts.down_proj"."""
+    is_like_fused = pattern.endswith(("gate_up_proj", "experts.down_proj"))
+    return is_like_fused and not any(map(re.compile(rf"(.*\.)?({pattern})").fullmatch, names))
 
 
 def _target_routers_as_parameters(config: Any, names: list[str]) -> None:

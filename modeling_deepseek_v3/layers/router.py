@@ -12,8 +12,6 @@ class Router(KeepsPrecision):
     """The bias moves which experts are chosen, never their gates. It is a buffer: no optimizer touches it."""
 
     e_score_correction_bias: Tensor | None
-    base_bias: Tensor | None = None  # the bias before training or an adapter moved it
-    disabled_bias: Tensor | None = None  # the adapter's bias, while the adapter is disabled
 
     def __init__(self, config: DeepseekV3Config) -> None:
         super().__init__()
@@ -35,12 +33,3 @@ class Router(KeepsPrecision):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (T, E), chosen experts (T, K) and their gates (T, K)."""
         return ops.route(x, self.weight, self.e_score_correction_bias, self.routing)
-
-    def move_bias(self, step: Tensor) -> None:
-        assert self.e_score_correction_bias is not None
-        self.remember_base_bias()
-        self.e_score_correction_bias.add_(step.to(self.e_score_correction_bias.device))
-
-    def remember_base_bias(self) -> None:
-        if self.base_bias is None and self.e_score_correction_bias is not None:
-            self.base_bias = self.e_score_correction_bias.clone()

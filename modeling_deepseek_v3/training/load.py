@@ -86,7 +86,8 @@ def update_router_bias(model: nn.Module, load: Load, speed: float = 1e-3) -> Non
         if layer in load and load[layer].any():
             is_overloaded = load[layer] * len(load[layer]) > load[layer].sum()
             # peft's wrapper for `modules_to_save` answers for its copy of the router; the one for LoRA does not.
-            getattr(router, "base_layer", router).move_bias(torch.where(is_overloaded, -speed, speed))
+            bias = getattr(router, "base_layer", router).e_score_correction_bias
+            bias.add_(torch.where(is_overloaded, -speed, speed).to(bias.device))
 
 
 def relative_load(load: Load) -> dict[int, Tensor]:

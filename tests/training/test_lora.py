@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import transformers
-from peft import IA3Config, LoraConfig, OFTConfig, get_peft_model
+from peft import AdaLoraConfig, IA3Config, LoraConfig, OFTConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import UnsupportedError
@@ -223,6 +223,21 @@ def test_an_update_far_below_the_step_between_codes_survives_merging(fp8_folder)
 def test_methods_that_would_read_codes_as_values_are_refused(model, config):
     with pytest.raises(UnsupportedError, match="not FP8"):
         get_peft_model(model, config)
+
+
+def test_a_pattern_for_the_shared_experts_is_not_taken_for_stocks_fused_ones(model):
+    pattern = {"shared_experts.down_proj": 16}
+    mixture = adapted(model, rank_pattern=pattern, alpha_pattern=dict(pattern)).model.model.layers[1].mlp
+    assert mixture.shared_experts.down_proj.r == mixture.shared_experts.down_proj.lora_alpha == {"default": 16}
+    assert mixture.experts[0].down_proj.r == {"default": 4}
+
+
+def test_adalora_saves_and_loads_on_experts(bf16_folder, tmp_path):
+    bases = [AutoModelForCausalLM.from_pretrained(bf16_folder) for _ in range(2)]
+    ours = get_peft_model(bases[0], AdaLoraConfig(total_step=10, target_modules=["down_proj"]))
+    ours.model.model.layers[1].mlp.experts[0].down_proj.lora_E["default"].data.fill_(100)
+    ours.save_pretrained(tmp_path)
+    assert torch.equal(logits(PeftModel.from_pretrained(bases[1], tmp_path), IDS), logits(ours, IDS))
 
 
 def test_ia3_trains_on_fp8(model):

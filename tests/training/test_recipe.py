@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import PeftModel
+from peft import IA3Config, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import UnsupportedError
@@ -182,6 +182,57 @@ def test_a_loaded_adapters_bias_is_disabled_with_it(model, fp8_folder, tmp_path)
     assert torch.equal(biases(loaded), biases(ours))
     with loaded.disable_adapter():
         assert torch.equal(biases(loaded), before)
+
+
+@pytest.mark.parametrize("through", ["peft", "transformers"])
+def test_each_loaded_adapter_has_its_own_biases(model, fp8_folder, tmp_path, through):
+    expected, ours = {"base": biases(model)}, adapted(model, "plain", target_modules=["o_proj"])
+    for name, layer in [("first", 1), ("second", 2)]:
+        ours.set_adapter("plain")
+        adapted(ours, name, target_modules=["o_proj"]).set_adapter(name)
+        update_router_bias(ours, {layer: torch.arange(8)})
+        expected[name] = biases(model)
+        assert (expected[name] != expected["base"]).any(1).tolist() == [layer == 1, layer == 2]
+    ours.save_pretrained(tmp_path)
+
+    loaded = AutoModelForCausalLM.from_pretrained(fp8_folder)
+    if through == "peft":
+        loaded = PeftModel.from_pretrained(loaded, tmp_path / "first", "first")
+    for name in ("first", "second", "plain")[through == "peft" :]:
+        loaded.load_adapter(str(tmp_path / name), name)
+    for name in ("plain", "second", "first"):
+        loaded.set_adapter(name)
+        assert torch.equal(biases(loaded), expected.get(name, expected["base"]))
+    if through == "peft":
+        loaded.base_model.set_adapter(["plain", "first"])
+        assert torch.equal(biases(loaded), expected["first"])
+        assert torch.equal(biases(loaded.merge_and_unload(adapter_names=["second"])), expected["second"])
+    else:
+        loaded.disable_adapters()
+        assert torch.equal(biases(loaded), expected["base"])
+        loaded.enable_adapters()
+        assert torch.equal(biases(loaded), expected["first"])
+        loaded.delete_adapter(["first", "second"])
+        assert torch.equal(biases(loaded), expected["base"])
+
+
+def test_a_merged_bias_is_the_next_adapters_base(model):
+    ours = adapted(model, target_modules=["o_proj"])
+    update_router_bias(ours, {1: torch.arange(8)})
+    moved = biases(model)
+    assert torch.equal(biases(adapted(ours.merge_and_unload(), target_modules=["o_proj"]).unload()), moved)
+
+
+@pytest.mark.parametrize("settings", [None, {"target_modules": ["gate"]}, {"modules_to_save": ["gate"]}], ids=str)
+def test_moved_biases_are_saved_with_ia3_and_with_wrapped_routers(model, fp8_folder, tmp_path, settings):
+    before, ia3 = logits(model, IDS), IA3Config(target_modules=["o_proj"], feedforward_modules=[])
+    ours = adapted(model, **{"target_modules": ["o_proj"]} | settings) if settings else get_peft_model(model, ia3)
+    update_router_bias(ours, {1: torch.arange(8)}, speed=0.5)
+    ours.save_pretrained(tmp_path)
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(fp8_folder, dtype=torch.float32), tmp_path)
+    assert_close(logits(loaded, IDS), logits(ours, IDS), 1e-6)
+    with loaded.disable_adapter():
+        assert_close(logits(loaded, IDS), before, 1e-6)
 
 
 def test_a_model_without_a_bias_is_refused(tmp_path):
