@@ -5,14 +5,11 @@ import math
 import pytest
 import torch
 from peft import LoraConfig
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Trainer, TrainerCallback, TrainingArguments
 
-from modeling_deepseek_v3 import DeepseekV3ForCausalLM, UnsupportedError
-from modeling_deepseek_v3.training.callback import RecipeCallback
-from modeling_deepseek_v3.training.load import ExpertLoad
-from tests.support import TINY, token_ids
-from tests.training.adapting import adapted
+from modeling_deepseek_v3 import DeepseekV3ForCausalLM, ExpertLoad, RecipeCallback, UnsupportedError, update_router_bias
+from tests.support import token_ids
+from tests.training.adapting import adapted, logits
 
 IDS = token_ids(8, 10)
 EXAMPLES = [{"input_ids": row, "labels": row} for row in IDS]
@@ -101,13 +98,6 @@ def trl():
     return pytest.importorskip("trl")
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(TINY["vocab_size"])}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1", eos_token="w0")
-
-
 def texts(*columns):
     datasets = pytest.importorskip("datasets")
     rows = {name: token_ids(4, 5, seed).tolist() for seed, name in enumerate(columns)}
@@ -132,7 +122,32 @@ def test_sft_trainer_with_its_defaults(trl, fp8_folder, tokenizer, tmp_path, by_
     trainer.train()
     losses = logged(trainer, "loss")
     assert type(trainer.model.get_base_model()) is DeepseekV3ForCausalLM
+    assert trainer.model.get_base_model().model.layers[1].mlp.experts[0].up_proj.weight.dtype == torch.float8_e4m3fn
     assert losses[-1] < losses[0] - 0.5 and len(logged(trainer, "expert_load/max")) == 3
+
+
+@pytest.mark.parametrize("adapter", [True, False], ids=["lora", "full"])
+def test_a_name_is_dequantized_only_for_full_training_or_on_request(trl, fp8_folder, tokenizer, tmp_path, adapter):
+    asked = {"peft_config": LoraConfig(), "quantization_config": FineGrainedFP8Config(dequantize=True)}
+    arguments = trl.SFTConfig(tmp_path, **QUIET), None, texts("text"), None, tokenizer
+    model = trl.SFTTrainer(str(fp8_folder), *arguments, **asked if adapter else {}).model
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+def test_dpos_reference_keeps_the_biases_that_an_adapter_came_with(trl, model, tokenizer, tmp_path):
+    ours = adapted(model, target_modules=["o_proj"])
+    update_router_bias(ours, {1: torch.arange(8)}, speed=0.5)
+    before = logits(ours, IDS)
+    trainer = trl.DPOTrainer(
+        ours,
+        args=trl.DPOConfig(tmp_path, max_steps=1, bf16=False, **QUIET),
+        train_dataset=texts("prompt", "chosen", "rejected"),
+        processing_class=tokenizer,
+        callbacks=[RecipeCallback(bias_update_speed=0.5)],
+    )
+    trainer.train()
+    ours.set_adapter("ref")
+    assert torch.equal(logits(ours, IDS), before)
 
 
 @pytest.mark.parametrize("adapter", [True, False], ids=["lora", "full"])
