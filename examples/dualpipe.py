@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.pipelining import ScheduleDualPipeV
 from transformers import AutoModelForCausalLM, AutoTokenizer, DistributedConfig, FineGrainedFP8Config
 
-from modeling_deepseek_v3.training.load import ExpertLoad, update_router_bias
+from modeling_deepseek_v3 import ExpertLoad, update_router_bias
 
 BALANCE_LOSS_WEIGHT = 1e-4
 

@@ -9,9 +9,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, TrainingArguments, set_seed
 
-from modeling_deepseek_v3 import DeepseekV3Config
-from modeling_deepseek_v3.training.callback import RecipeCallback
-from modeling_deepseek_v3.training.load import plot_expert_load
+from modeling_deepseek_v3 import DeepseekV3Config, RecipeCallback, plot_expert_load
 
 LENGTH = 64
 BIAS_UPDATE_SPEED = 3e-3  # the paper has 1e-3, for a far lower learning rate and far more steps
