@@ -16,6 +16,7 @@ _DEFAULT_CONTEXT = 32768
 _TOKENS_AT_ONCE = 4096  # activations are counted for a prefill of this many
 _ALLOCATOR_SLACK = 0.02  # of a GPU's limit: PyTorch rounds each allocation up
 _NAMES_SHOWN = 3
+_MOST_EXPERTS = 250_000  # each is placed on its own; V3 has 14,848
 
 
 def plan_placement(
@@ -27,6 +28,9 @@ def plan_placement(
     """
     fields = config if isinstance(config, Mapping) else config.to_dict()
     architecture = replace(Architecture.from_dict(fields), num_nextn_predict_layers=0)
+    experts = architecture.n_routed_experts * sum(map(architecture.is_moe, range(architecture.num_hidden_layers)))
+    if experts > _MOST_EXPERTS:
+        raise PlacementError(f"{experts:,} routed experts in all are more than a plan's limit of {_MOST_EXPERTS:,}")
     dtype = str(fields.get("dtype") or fields.get("torch_dtype") or "bfloat16").removeprefix("torch.")
     if dtype not in ITEM_SIZES:
         raise PlacementError(f"dtype is {dtype!r}, but must be one of {', '.join(ITEM_SIZES)}")

@@ -3,7 +3,7 @@ import json
 import pytest
 from modeling_deepseek_v3.conversion import convert, inspect
 
-from modeling_deepseek_v3 import ConfigError
+from modeling_deepseek_v3 import ConfigError, PlacementError
 from modeling_deepseek_v3.placement.planner import plan_placement
 from tests.support import TINY, read_tensors
 
@@ -99,3 +99,8 @@ def test_memory_sizes_give_the_plan_of_the_overridden_model(described):
     assert report.placement == plan_placement(TINY | {"n_routed_experts": 32}, memory, context=16)
     assert sum(use["experts"] for use in report.to_dict()["placement"].values()) == 2 * 32
     assert str(report.placement) in str(report)
+
+
+def test_a_plan_for_countless_experts_is_refused_before_they_are_listed(fp8_folder):
+    with pytest.raises(PlacementError, match="limit of 250,000"):
+        inspect(fp8_folder, overrides={"n_routed_experts": 10**9}, max_memory={"cpu": "1TB"})
