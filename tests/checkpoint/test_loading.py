@@ -10,11 +10,13 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, pipeline
 
 from modeling_deepseek_v3 import CheckpointError, ConfigError, DeepseekV3Error, DeepseekV3ForCausalLM, DeepseekV3Model
 from modeling_deepseek_v3.architecture import Fp8Format
-from tests.support import assert_close, assert_same_bits, read_tensors, stock_model, token_ids, write_checkpoint
+from tests.support import TINY, assert_close, assert_same_bits, read_tensors, stock_model, token_ids, write_checkpoint
 
 load = AutoModelForCausalLM.from_pretrained
 IDS = token_ids(2, 7)
@@ -292,3 +294,25 @@ def test_a_loaded_model_can_be_copied(model, duplicate):
         model.get_buffer(EXPERT + "_scale_inv").zero_()
         assert_close(twin(IDS).logits, expected, 1e-6)
     assert_same_bits(twin.dormant_mtp, model.dormant_mtp)
+
+
+@pytest.mark.parametrize("loader", [load, DeepseekV3ForCausalLM.from_pretrained, load_by_pipeline])
+def test_configs_saved_with_a_byte_order_mark_are_read(tmp_path, loader):
+    write_checkpoint(tmp_path)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"a": 0}, "a")))
+    tokenizer.save_pretrained(tmp_path)
+    transformers.GenerationConfig(eos_token_id=[7, 8]).save_pretrained(tmp_path)
+    for file in (tmp_path / "config.json", tmp_path / "generation_config.json"):
+        file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    loaded = loader(tmp_path)
+    assert type(loaded) is DeepseekV3ForCausalLM
+    assert loaded.generation_config.eos_token_id == [7, 8]
+
+
+def test_what_stock_saves_as_v2_is_routed_as_v2(tmp_path):
+    """Its config names no `scoring_func`."""
+    fields = TINY | {"model_type": "deepseek_v2", "rope_scaling": None}
+    stock = transformers.DeepseekV2ForCausalLM(transformers.DeepseekV2Config(**fields, initializer_range=0.1)).float()
+    stock.save_pretrained(tmp_path)
+    for config in (None, stock.config):
+        assert_close(DeepseekV3ForCausalLM.from_pretrained(tmp_path, config=config)(IDS).logits, stock(IDS).logits)
