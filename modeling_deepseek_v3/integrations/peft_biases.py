@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils import hotswap
 from torch import Tensor, nn
 from transformers.integrations.peft import PeftAdapterMixin
 
@@ -24,6 +25,7 @@ def patch() -> None:
     wrap(BaseTuner, "_get_adapter_state_dict", _save_moved_biases)
     wrap(BaseTuner, "_remap_adapter_state_dict_for_load", _load_biases)
     wrap(BaseTuner, "_unload_and_optionally_merge", _keep_merged_biases)
+    wrap(hotswap, "hotswap_adapter_from_state_dict", _swap_biases)
     for name in ("set_adapter", "_enable_adapter_layers", "delete_adapter"):
         wrap(BaseTuner, name, _follow_active_adapters)
     for name in ("set_adapter", "enable_adapters", "disable_adapters", "delete_adapter"):
@@ -94,13 +96,23 @@ def _save_moved_biases(
 def _load_biases(
     original: Original, cls: type, model: nn.Module, config: Any, adapter_name: str, state_dict: Tensors
 ) -> Tensors:
-    """An adapter that holds no bias gets the base's. One of another shape is left for peft to refuse."""
+    return original(cls, model, config, adapter_name, _take_biases(model, adapter_name, state_dict))
+
+
+def _swap_biases(
+    original: Original, model: nn.Module, state_dict: Tensors, adapter_name: str, *args: Any, **kwargs: Any
+) -> None:
+    original(model, _take_biases(model, adapter_name, state_dict), adapter_name, *args, **kwargs)
+
+
+def _take_biases(model: nn.Module, adapter_name: str, state_dict: Tensors) -> Tensors:
+    """Returns the rest, and any bias of another shape, for peft to refuse. An adapter with none gets the base's."""
     rest = dict(state_dict)
     stored = {_unwrapped(name): name for name in rest if name.endswith(".e_score_correction_bias")}
     for name, biases in _named_biases(model):
         key = stored.get(_unwrapped(name))
         biases[adapter_name] = rest.pop(key) if key and rest[key].shape == biases[None].shape else biases[None]
-    return original(cls, model, config, adapter_name, rest)
+    return rest
 
 
 def _keep_merged_biases(original: Original, tuner: Any, merge: bool = True, **kwargs: Any) -> nn.Module:

@@ -56,6 +56,8 @@ def _unfuse_experts(config: Any, names: list[str]) -> None:
     for patterns in (config.rank_pattern, config.alpha_pattern):
         own = {regexes[key]: patterns.get(get_pattern_key(patterns, key)) for key in wanted}
         others = {pattern: value for pattern, value in patterns.items() if not _names_fused_only(pattern, names)}
+        if not wanted and "experts.down_proj" in patterns:  # unlike gate and up, it has the same rank fused or not
+            own[r"experts\.\d+\.down_proj"] = patterns["experts.down_proj"]
         patterns.clear()
         patterns.update({regex: value for regex, value in own.items() if value is not None} | others)
     if not wanted:

@@ -82,6 +82,8 @@ def update_router_bias(model: nn.Module, load: Load, speed: float = 1e-3) -> Non
         raise UnsupportedError(
             f"topk_method is {trunk.config.topk_method!r}: only noaux_tc has a router bias to update"
         )
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise UnsupportedError("A learned prompt is saved without the router biases, so they must not be updated")
     for layer, router in routers(trunk).items():
         if layer in load and load[layer].any():
             is_overloaded = load[layer] * len(load[layer]) > load[layer].sum()

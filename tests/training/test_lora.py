@@ -232,6 +232,11 @@ def test_a_pattern_for_the_shared_experts_is_not_taken_for_stocks_fused_ones(mod
     assert mixture.experts[0].down_proj.r == {"default": 4}
 
 
+def test_stocks_pattern_for_the_experts_down_projection_reaches_each(model):
+    mixture = adapted(model, rank_pattern={"experts.down_proj": 16}).model.model.layers[1].mlp
+    assert [one.down_proj.r["default"] for one in (*mixture.experts, mixture.shared_experts)] == [16] * 8 + [4]
+
+
 def test_adalora_saves_and_loads_on_experts(bf16_folder, tmp_path):
     bases = [AutoModelForCausalLM.from_pretrained(bf16_folder) for _ in range(2)]
     ours = get_peft_model(bases[0], AdaLoraConfig(total_step=10, target_modules=["down_proj"]))

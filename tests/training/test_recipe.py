@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import IA3Config, PeftModel, get_peft_model
+from peft import IA3Config, PeftModel, PromptTuningConfig, get_peft_model
+from peft.utils.hotswap import hotswap_adapter
 from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import UnsupportedError
@@ -233,6 +234,24 @@ def test_moved_biases_are_saved_with_ia3_and_with_wrapped_routers(model, fp8_fol
     assert_close(logits(loaded, IDS), logits(ours, IDS), 1e-6)
     with loaded.disable_adapter():
         assert_close(logits(loaded, IDS), before, 1e-6)
+
+
+def test_hotswapping_swaps_the_biases(model, tmp_path):
+    ours = adapted(model, target_modules=["o_proj"])
+    expected = {"plain": biases(model)}
+    ours.save_pretrained(tmp_path / "plain")
+    update_router_bias(ours, {1: torch.arange(8)})
+    expected["moved"] = biases(model)
+    ours.save_pretrained(tmp_path / "moved")
+    for name, bias in expected.items():
+        hotswap_adapter(ours, str(tmp_path / name), "default")
+        assert torch.equal(biases(model), bias)
+
+
+def test_biases_that_a_learned_prompt_would_lose_are_not_moved(model):
+    ours = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(UnsupportedError, match="prompt"):
+        update_router_bias(ours, {1: torch.arange(8)})
 
 
 def test_a_model_without_a_bias_is_refused(tmp_path):
