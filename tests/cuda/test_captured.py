@@ -275,13 +275,13 @@ def test_a_change_that_is_undone_leaves_no_graph_behind(model):
     assert_as_uncaptured(model, token_ids(1, 4))
 
 
+@torch.no_grad()
 def test_shallow_copies_of_a_cache_grow_apart(model):
-    prompt = token_ids(1, 6)
-    first = generate(model, prompt, 3)
-    fork, expected = copy.copy(first.cache), copy.deepcopy(first.cache)
+    first = generate(model, token_ids(1, 6), 3).cache
+    fork, expected = copy.copy(first), copy.deepcopy(first)
     fork.layers = [copy.copy(layer) for layer in fork.layers]
-    for cache, token in [(fork, 5), (expected, 5), (first.cache, 6)]:
-        generate(model, torch.cat([first.sequences, torch.tensor([[token]])], 1), 3, cache=cache)
+    for cache, token in [(fork, 5), (expected, 5), (first, 6)]:
+        model(torch.tensor([[token]]), cache=cache)
     assert torch.equal(fork.layers[0].keys, expected.layers[0].keys)
 
 
