@@ -2,8 +2,12 @@
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from .errors import CheckpointError, ConfigError, DeepseekV3Error, PlacementError, UnsupportedError
+
+if TYPE_CHECKING:
+    from .training.callback import RecipeCallback
 
 __all__ = [
     "CheckpointError",
@@ -32,7 +36,14 @@ if Path(sys.argv[0]).name not in ("deepseek-v3", "deepseek-v3.exe"):
     from .placement.plan import Placement
     from .placement.planner import plan_placement
     from .registration import register
-    from .training.callback import RecipeCallback
     from .training.load import ExpertLoad, plot_expert_load, update_router_bias
 
     register()
+
+
+def __getattr__(name: str) -> Any:
+    if name != "RecipeCallback":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .training.callback import RecipeCallback  # its base class imports peft, which is slow
+
+    return RecipeCallback

@@ -79,8 +79,9 @@ def rope_and_store(
 
 
 def expanded_attention(query: Tensor, expanded: Tensor, rope_keys: Tensor, mask: KeyMask, scale: float) -> Tensor:
-    has_gradient_kernel = query.is_cpu and not torch.compiler.is_compiling()
-    kernels = backend(query) if has_gradient_kernel else _pick(query, expanded, rope_keys)
+    kernels = backend(query)
+    if not getattr(kernels, "DIFFERENTIATES_ATTENTION", False):
+        kernels = _pick(query, expanded, rope_keys)
     return (kernels if mask.custom is None else reference).expanded_attention(query, expanded, rope_keys, mask, scale)
 
 

@@ -9,6 +9,8 @@ from .rope import rope_and_store
 from .routing import route
 from .target import IS_SUPPORTED
 
+DIFFERENTIATES_ATTENTION = True
+
 __all__ = [
     "IS_SUPPORTED",
     "absorbed_attention",
