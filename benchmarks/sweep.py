@@ -85,6 +85,9 @@ def timings(case: Case, is_stock: bool) -> Iterator[tuple[str, float]]:
 def measure(case: Case) -> list[tuple[str, float, float]]:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(case.threads)
+    peft.get_peft_model(
+        torch.nn.Sequential(torch.nn.Linear(1, 1)), peft.LoraConfig(target_modules=["0"])
+    )  # its imports
     ours, stock = dict(timings(case, is_stock=False)), dict(timings(case, is_stock=True))
     return [(work, ours[work], stock[work]) for work in ours]
 

@@ -20,7 +20,8 @@ from .operands import LowRank, SwiGLU, Weight
 def linear(x: Tensor, weight: Weight) -> Tensor:
     """Adapters compute in the dtype of `x`, as under autocast: widening `x` would cost more than their products."""
     x, base = _autocast(x), weight._replace(adapters=())
-    if base.scale is None:
+    # Frozen plain weights take the CPU kernels too: PyTorch's 16-bit products crawl without instructions for them.
+    if base.scale is None and (base.data.requires_grad or not x.is_cpu or torch.compiler.is_compiling()):
         output = reference.linear(x, base)
     else:
         output = _FrozenLinear.apply(x, base._replace(bias=None))
@@ -81,7 +82,7 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ backend(gradient).dequantize(ctx.weight, gradient.dtype), None
+        return backend(gradient).input_gradient(gradient, ctx.weight), None
 
 
 class _GroupedProduct(torch.autograd.Function):

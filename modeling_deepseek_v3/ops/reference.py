@@ -12,6 +12,7 @@ from .operands import KeyMask, Routing, Slots, SwiGLU, Weight
 
 FP8_MAX = 448.0
 UE8M0_LEAST_AMAX = 1e-4
+Dequantize = Callable[[Weight, torch.dtype], Tensor]
 Linear = Callable[[Tensor, Weight], Tensor]
 
 # Bounds the mask that one call of scaled_dot_product_attention is given.
@@ -47,6 +48,11 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
 def linear(x: Tensor, weight: Weight) -> Tensor:
     bias = None if weight.bias is None else weight.bias.to(x.dtype)
     return add_adapters(F.linear(x, dequantize(weight, x.dtype), bias), x, weight)
+
+
+def input_gradient(gradient: Tensor, weight: Weight, dequantize: Dequantize = dequantize) -> Tensor:
+    """That of `linear`'s input, from that of its output, without adapters."""
+    return gradient @ dequantize(weight, gradient.dtype)
 
 
 def add_adapters(output: Tensor, x: Tensor, weight: Weight) -> Tensor:

@@ -14,7 +14,7 @@ from . import kernels
 from .operands import KeyMask, LowRank, Routing, Slots, SwiGLU, Weight
 
 # Inductor fuses the norms with their neighbours; the rest are not part of a forward pass.
-from .reference import add_rms_norm, dequantize, grouped_linear, grouped_outer, quantize, rms_norm  # noqa: F401
+from .reference import add_rms_norm, dequantize, grouped_linear, grouped_outer, input_gradient, quantize, rms_norm  # noqa: F401
 
 Tensors = list[Tensor | None]
 

@@ -26,7 +26,7 @@ def kernels_only(monkeypatch, request):
         for module in (cpu.attention, cpu.norm, cpu.projections, cpu.rope, cpu.routing):
             monkeypatch.setattr(module, "reference", None)
         monkeypatch.setattr(cpu.projections, "_linear_by_pytorch", None)
-        monkeypatch.setattr(cpu.projections, "HAS_MATRIX_UNIT", False)
+        monkeypatch.setattr(cpu.target, "HAS_MATRIX_UNIT", False)
 
 
 def weight(rows, columns, dtype=FP8, rank=0, block=(128, 128)):
@@ -113,6 +113,14 @@ def test_grouped_linear(dtype, stored, seed, rows, columns, transposed, present)
     )
     expected = reference.grouped_linear(x.double(), weights, bounds, transposed)
     assert_close(cpu.grouped_linear(x, weights, bounds, transposed), expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [(BF16, FP8), (FP16, FP16)])
+@given(seeds, token_counts, sides, sides)
+def test_input_gradient(dtype, stored, seed, tokens, rows, columns):
+    torch.manual_seed(seed)
+    gradient, w = torch.randn(8, tokens, rows).to(dtype), weight(rows, columns, stored)
+    assert_close(cpu.input_gradient(gradient, w), reference.input_gradient(gradient.double(), w), TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])

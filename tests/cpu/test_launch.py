@@ -57,7 +57,7 @@ def test_kernels_run_without_openmp(operands, set_threads, monkeypatch):
 
 def test_a_matrix_unit_gets_large_products(operands, monkeypatch):
     x, weight = operands[0].repeat(2, 1).bfloat16(), operands[1]
-    monkeypatch.setattr(cpu.projections, "HAS_MATRIX_UNIT", True)
+    monkeypatch.setattr(cpu.target, "HAS_MATRIX_UNIT", True)
     monkeypatch.setattr(cpu.projections, "multiply", None)
     assert torch.equal(cpu.linear(x, weight), reference.linear(x, weight))
 

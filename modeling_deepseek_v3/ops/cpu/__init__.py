@@ -2,7 +2,7 @@
 
 from .attention import absorbed_attention, expanded_attention
 from .fp8 import dequantize, quantize
-from .gradients import grouped_linear, grouped_outer
+from .gradients import grouped_linear, grouped_outer, input_gradient
 from .norm import add_rms_norm, rms_norm
 from .projections import experts, linear, swiglu
 from .rope import rope_and_store
@@ -20,6 +20,7 @@ __all__ = [
     "experts",
     "grouped_linear",
     "grouped_outer",
+    "input_gradient",
     "linear",
     "quantize",
     "rms_norm",

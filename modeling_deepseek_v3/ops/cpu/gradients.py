@@ -9,12 +9,13 @@ from torch import Tensor
 
 from .. import reference
 from ..operands import Weight
+from .fp8 import dequantize
 from .groups import consecutive_groups
 from .language import F32, Value, ceil_div, item, loop, minimum, read, round_up, write
 from .launch import Kernel, address_of
 from .matrices import FLOATS, Table, addresses, tabulate
 from .product import Rows, multiply
-from .target import CACHE_LINE, LANES, REGISTERS, operand_dtype
+from .target import CACHE_LINE, LANES, REGISTERS, operand_dtype, prefers_matrix_unit
 from .tiles import SPAN, Matrix
 from .vectors import (
     FP8,
@@ -40,6 +41,15 @@ _LEFT_BYTES, _RIGHT_BYTES, _SUMS_BYTES = (
     _DEPTH * _BLOCK_COLUMNS * 4,
     _BLOCK_ROWS * _SUMS_STRIDE,
 )
+
+
+def input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
+    table, rows = tabulate((weight,)), gradient.reshape(-1, gradient.shape[-1]).contiguous()
+    if table is None or rows.shape[1] != table.layout.rows or prefers_matrix_unit(rows.dtype, len(rows)):
+        return reference.input_gradient(gradient, weight, dequantize)
+    out = rows.new_empty(len(rows), table.layout.columns)
+    _transposed(rows, table, [(0, len(rows))], out)
+    return out.view(*gradient.shape[:-1], table.layout.columns)
 
 
 def grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor, transposed: bool = False) -> Tensor:

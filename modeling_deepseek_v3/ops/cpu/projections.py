@@ -13,11 +13,10 @@ from .groups import Groups, by_expert, interleaved_groups
 from .launch import reserve
 from .matrices import Table, is_plain, tabulate
 from .product import Finish, Rows, multiply
-from .target import HAS_MATRIX_UNIT
+from .target import prefers_matrix_unit
 
 # Tokens go through in batches that keep each intermediate within this many elements.
 _BATCH_ELEMENTS = 2**25
-_MATRIX_UNIT_TOKENS = 64
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
@@ -86,11 +85,8 @@ def _batches(x: Tensor, elements_per_token: int) -> Iterator[tuple[int, Rows]]:
 
 
 def _suits(x: Tensor, table: Table, tokens_per_matrix: int | None = None) -> bool:
-    if HAS_MATRIX_UNIT and x.dtype == torch.bfloat16:
-        tokens = x.numel() // table.layout.columns if tokens_per_matrix is None else tokens_per_matrix
-        if tokens >= _MATRIX_UNIT_TOKENS:
-            return False
-    return x.shape[-1] == table.layout.columns
+    tokens = x.numel() // table.layout.columns if tokens_per_matrix is None else tokens_per_matrix
+    return x.shape[-1] == table.layout.columns and not prefers_matrix_unit(x.dtype, tokens)
 
 
 def _is_inverse_shape(first: Table, second: Table) -> bool:

@@ -23,6 +23,10 @@ HAS_BF16_PAIRS = {"avx512bw", "avx512bf16", "avx512vbmi"} <= _FEATURES
 HAS_MATRIX_UNIT = "amx-bf16" in _FEATURES
 
 
+def prefers_matrix_unit(dtype: torch.dtype, tokens: int) -> bool:
+    return HAS_MATRIX_UNIT and dtype == torch.bfloat16 and tokens >= 64
+
+
 def operand_dtype(*dtypes: torch.dtype) -> torch.dtype:
     """What values of these dtypes are multiplied as. Sums are always FP32."""
     fits_bf16 = set(dtypes) <= {torch.bfloat16, torch.float8_e4m3fn}

@@ -2,7 +2,7 @@
 
 from ..reference import quantize
 from .attention import absorbed_attention, expanded_attention
-from .gradients import grouped_linear, grouped_outer
+from .gradients import grouped_linear, grouped_outer, input_gradient
 from .matrices import dequantize
 from .norm import add_rms_norm, rms_norm
 from .projections import linear, swiglu
@@ -18,6 +18,7 @@ __all__ = [
     "experts",
     "grouped_linear",
     "grouped_outer",
+    "input_gradient",
     "linear",
     "quantize",
     "rms_norm",

@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import reference
 from ..operands import Weight
 from .activations import Rows
 from .device import cdiv, launch, packed, padded
-from .matrices import banks_of
+from .matrices import banks_of, dequantize
 from .products import Groups, dot, multiply
 from .projections import check_input
 
@@ -24,6 +25,10 @@ def grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor, tra
         check_input(x, bank.inputs, bank.data)
         multiply(Rows(packed(x)), bank, out, groups)
     return out
+
+
+def input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
+    return reference.input_gradient(gradient, weight, dequantize)
 
 
 def grouped_outer(left: Tensor, right: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
