@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from . import kernels, reference, traced
-
-_KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from .operands import FLOATS
 
 
 def backend(x: Tensor) -> ModuleType:
-    if type(x) not in (Tensor, torch.nn.Parameter) or x.dtype not in _KERNEL_DTYPES:
+    if type(x) not in (Tensor, torch.nn.Parameter) or x.dtype not in FLOATS:
         return reference
     return traced if torch.compiler.is_compiling() else kernels.for_device(x.device)

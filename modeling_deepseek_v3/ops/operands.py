@@ -7,9 +7,13 @@ N no-position width of a head, P rotary width, V value width, E experts, K exper
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..architecture import DEFAULT_BLOCK, Block
+
+# What kernels take as activations and as plain weights.
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class LowRank(NamedTuple):

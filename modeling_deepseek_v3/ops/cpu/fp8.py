@@ -5,10 +5,9 @@ from torch import Tensor
 
 from ...architecture import Block, scale_shape
 from .. import reference
-from ..operands import Weight
+from ..operands import FLOATS, Weight
 from .language import F32, I32, Value, Variable, call, ceil_div, loop, maximum, minimum, read, where, write
 from .launch import Kernel
-from .matrices import FLOATS
 from .target import LANES
 from .vectors import FP8, FP8_GAIN, filled, load, load_bits, store, strips, widen
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..operands import Weight
+from ..operands import FLOATS, Weight
 from .fp8 import dequantize
 from .groups import consecutive_groups
 from .language import F32, Value, ceil_div, item, loop, minimum, read, round_up, write
 from .launch import Kernel, address_of
-from .matrices import FLOATS, Table, addresses, tabulate
+from .matrices import Table, addresses, tabulate
 from .product import Rows, multiply
 from .target import CACHE_LINE, LANES, REGISTERS, operand_dtype, prefers_matrix_unit
 from .tiles import SPAN, Matrix

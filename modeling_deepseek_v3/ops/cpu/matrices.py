@@ -8,12 +8,10 @@ from typing import NamedTuple
 import torch
 
 from ...architecture import Block, scale_shape
-from ..operands import Weight
+from ..operands import FLOATS, Weight
 from .language import F32, Value, item, read
 from .tiles import SPAN, Matrix
 from .vectors import FP8
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 _ENTRY = struct.Struct("6qf4x")
 ENTRY_BYTES = _ENTRY.size

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..operands import FLOATS
 from .language import F32, Real, Value, Variable, call, ceil_div, loop, minimum, when
 from .launch import Kernel
-from .matrices import FLOATS
 from .vectors import filled, fma, load, store, strips, total
 
 _ROWS_PER_TASK = 16
