@@ -14,7 +14,7 @@ from torch import nn
 
 from benchmarks import measure, shapes
 from modeling_deepseek_v3 import DeepseekV3ForCausalLM
-from modeling_deepseek_v3.layers.moe import MixtureOfExperts
+from modeling_deepseek_v3.layers.moe import DeepseekV3MoE
 
 PROMPT_TOKENS = 32
 TIMED_TOKENS = 24
@@ -41,7 +41,7 @@ def bytes_per_pass(model: Any, prompt: torch.Tensor, drafts: int) -> float:
 
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_hook(lambda *_: totals.append(always)))
-        for moe in (module for module in model.modules() if isinstance(module, MixtureOfExperts)):
+        for moe in (module for module in model.modules() if isinstance(module, DeepseekV3MoE)):
             hooks.enter_context(moe.gate.register_forward_hook(partial(count, stored_bytes(moe.experts[0]))))
         model.generate(prompt, max_new_tokens=TIMED_TOKENS, use_mtp=True, num_mtp_drafts=drafts)
     return statistics.median(totals[1:-1])

@@ -36,7 +36,7 @@ from modeling_deepseek_v3 import DeepseekV3ForCausalLM
 from modeling_deepseek_v3.architecture import Architecture, Fp8Format
 from modeling_deepseek_v3.checkpoint.reading import DTYPE_NAMES
 from modeling_deepseek_v3.checkpoint.tensors import expected_tensors
-from modeling_deepseek_v3.layers.router import Router
+from modeling_deepseek_v3.layers.router import DeepseekV3TopkRouter
 from modeling_deepseek_v3.placement.plan import block_of, owner_of
 from modeling_deepseek_v3.placement.planner import plan_placement
 
@@ -167,7 +167,7 @@ def cold_generation(folder: Path, tokens: int, seed: int) -> tuple[int, float, i
 
     chosen = set()
     for module in model.modules():
-        if isinstance(module, Router):
+        if isinstance(module, DeepseekV3TopkRouter):
             module.register_forward_hook(lambda own, _, out: chosen.update((own, i) for i in out[1].flatten().tolist()))
     generate(model, seed, tokens)
     on_disk = model.placement().usage["disk"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache
-from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
@@ -14,11 +14,11 @@ from transformers.utils.output_capturing import capture_outputs
 
 from .configuration import DeepseekV3Config
 from .generation.mixin import DeepseekV3GenerationMixin
-from .layers.decoder import DecoderLayer
+from .layers.decoder import DeepseekV3DecoderLayer
 from .layers.linear import Linear
 from .layers.mask import positions_and_mask
-from .layers.norm import RMSNorm
-from .layers.rotary import RotaryEmbedding
+from .layers.norm import DeepseekV3RMSNorm
+from .layers.rotary import DeepseekV3RotaryEmbedding
 from .pretrained import DeepseekV3PreTrainedModel
 from .training.losses import causal_lm_loss
 from .training.objective import AuxiliaryLosses, logits_and_loss
@@ -41,9 +41,9 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
         config.check()
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
-        self.layers = nn.ModuleList(DecoderLayer(config, index) for index in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.rotary_emb = RotaryEmbedding(config)
+        self.layers = nn.ModuleList(DeepseekV3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.norm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.rotary_emb = DeepseekV3RotaryEmbedding(config)
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -137,5 +137,11 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
 
 class DeepseekV3ForSequenceClassification(GenericForSequenceClassification, DeepseekV3PreTrainedModel):
     """A linear head on each sequence's last token."""
+
+    _head_name = "score.weight"
+
+
+class DeepseekV3ForTokenClassification(GenericForTokenClassification, DeepseekV3PreTrainedModel):
+    """A linear head on every token."""
 
     _head_name = "score.weight"

@@ -8,10 +8,10 @@ from transformers.utils.output_capturing import OutputRecorder
 from . import ops
 from .configuration import DeepseekV3Config
 from .distributed.mixin import DistributedMixin
-from .layers.attention import LatentAttention
-from .layers.decoder import DecoderLayer
+from .layers.attention import DeepseekV3Attention
+from .layers.decoder import DeepseekV3DecoderLayer
 from .layers.linear import Linear
-from .layers.router import Router
+from .layers.router import DeepseekV3TopkRouter
 
 
 class DeepseekV3PreTrainedModel(DistributedMixin):
@@ -19,20 +19,20 @@ class DeepseekV3PreTrainedModel(DistributedMixin):
     config_class = DeepseekV3Config
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
-    _no_split_modules = ["DecoderLayer"]
+    _no_split_modules = ["DeepseekV3DecoderLayer"]
     _skip_keys_device_placement = ["cache", "past_key_values"]
     _supports_sdpa = True
     _can_compile_fullgraph = True
     _can_record_outputs = {
-        "hidden_states": DecoderLayer,
-        "attentions": LatentAttention,
-        "router_logits": OutputRecorder(Router, index=0),
+        "hidden_states": DeepseekV3DecoderLayer,
+        "attentions": DeepseekV3Attention,
+        "router_logits": OutputRecorder(DeepseekV3TopkRouter, index=0),
     }
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         std = self.config.initializer_range
-        if isinstance(module, Router):
+        if isinstance(module, DeepseekV3TopkRouter):
             initialization.normal_(module.weight, std=std)
             if module.e_score_correction_bias is not None:
                 initialization.zeros_(module.e_score_correction_bias)

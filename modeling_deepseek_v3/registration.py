@@ -1,10 +1,21 @@
 """Make Transformers' Auto classes choose our model."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 
 from . import integrations
 from .configuration import DeepseekV3Config, KimiK2Config
-from .modeling import DeepseekV3ForCausalLM, DeepseekV3ForSequenceClassification, DeepseekV3Model
+from .modeling import (
+    DeepseekV3ForCausalLM,
+    DeepseekV3ForSequenceClassification,
+    DeepseekV3ForTokenClassification,
+    DeepseekV3Model,
+)
 
 
 def register() -> None:
@@ -14,3 +25,4 @@ def register() -> None:
         AutoModel.register(config, DeepseekV3Model, exist_ok=True)
         AutoModelForCausalLM.register(config, DeepseekV3ForCausalLM, exist_ok=True)
         AutoModelForSequenceClassification.register(config, DeepseekV3ForSequenceClassification, exist_ok=True)
+        AutoModelForTokenClassification.register(config, DeepseekV3ForTokenClassification, exist_ok=True)

@@ -14,7 +14,7 @@ from .. import ops
 from ..architecture import Architecture, Block, Fp8Format
 from ..errors import CheckpointError, ConfigError, UnsupportedError
 from ..layers.linear import Linear
-from ..layers.router import Router
+from ..layers.router import DeepseekV3TopkRouter
 from .tensors import LM_HEAD, SCALE_SUFFIX, SCORE_HEAD, expected_tensors, is_projection, layer_of
 from .validation import Stored, find_problems, refuse, with_stored_mtp
 
@@ -123,6 +123,10 @@ def assign(
 
 def _assign_plain(module: nn.Module, key: str, tensor: Tensor, placeholder: Tensor) -> None:
     # Routing is decided in FP32, so a router that was stored so is not rounded.
-    exact = isinstance(module, Router) and tensor.dtype == torch.float32 and placeholder.dtype != torch.float64
+    exact = (
+        isinstance(module, DeepseekV3TopkRouter)
+        and tensor.dtype == torch.float32
+        and placeholder.dtype != torch.float64
+    )
     tensor = tensor if exact else tensor.to(placeholder.dtype)
     setattr(module, key, nn.Parameter(tensor) if isinstance(placeholder, nn.Parameter) else tensor)

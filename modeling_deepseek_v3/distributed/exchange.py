@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from ..layers.moe import MixtureOfExperts
+from ..layers.moe import DeepseekV3MoE
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _FINISHED = sys.maxsize  # the layer that a rank announces when it has no more tokens
@@ -106,7 +106,7 @@ class Exchange:
         self.wait_for_turn(_FINISHED, torch.zeros(self.ranks, dtype=torch.int64, device=self.device), _DTYPES[0])
 
 
-class ParallelMixture(MixtureOfExperts):
+class ParallelMixture(DeepseekV3MoE):
     """A token goes once to each rank that holds any of its experts, and their weighted sum comes back."""
 
     exchange: Exchange

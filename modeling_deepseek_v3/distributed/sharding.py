@@ -14,7 +14,7 @@ from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from ..checkpoint.mtp import TABLES
 from ..errors import UnsupportedError
-from ..layers.moe import MixtureOfExperts
+from ..layers.moe import DeepseekV3MoE
 from ..layers.mtp import SharedHead
 from .exchange import Exchange, ParallelMixture
 from .parameters import Slot, hold, local_part, plain_slots, wrap_for_loading
@@ -38,7 +38,7 @@ class Sharding:
             self.drop_foreign_experts(layer)
 
     def drop_foreign_experts(self, layer: Any) -> None:
-        if self.exchange and isinstance(layer.mlp, MixtureOfExperts):
+        if self.exchange and isinstance(layer.mlp, DeepseekV3MoE):
             self.exchange.take_over(layer.mlp)
 
     def distribute_layer(self, layer: Any) -> None:
@@ -48,7 +48,7 @@ class Sharding:
             self.shards_weights = False
         if isinstance(layer.mlp, ParallelMixture):
             self._hold(layer.mlp.experts, differs_by_rank=True)
-        if isinstance(layer.mlp, MixtureOfExperts):
+        if isinstance(layer.mlp, DeepseekV3MoE):
             self._hold(layer.mlp.gate)  # it may be FP32 in a BF16 model, and FSDP2 wants one dtype in a unit
         self._shard(layer)
         for part in _parts(layer):

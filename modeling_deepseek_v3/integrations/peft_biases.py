@@ -9,7 +9,7 @@ from peft.utils import hotswap
 from torch import Tensor, nn
 from transformers.integrations.peft import PeftAdapterMixin
 
-from ..layers.router import Router
+from ..layers.router import DeepseekV3TopkRouter
 from ..training.routing import find_trunk, routers
 from .patching import wrap
 
@@ -128,7 +128,7 @@ def _keep_merged_biases(original: Original, tuner: Any, merge: bool = True, **kw
 def _biases_of(model: nn.Module) -> dict[nn.Module, _Biases]:
     """By router. Not for the copies of `modules_to_save`, which peft switches and saves itself."""
     gates = () if (trunk := find_trunk(model)) is None else routers(trunk).values()
-    originals = (next(module for module in gate.modules() if isinstance(module, Router)) for gate in gates)
+    originals = (next(one for one in gate.modules() if isinstance(one, DeepseekV3TopkRouter)) for gate in gates)
     return {
         router: vars(router).setdefault(_ATTRIBUTE, _Biases(router))
         for router in originals

@@ -13,13 +13,13 @@ from .cache import rotate_and_append
 from .fusion import project, weight_of
 from .linear import projection_maker
 from .mask import is_continuous_batch, split_requests
-from .norm import RMSNorm
+from .norm import DeepseekV3RMSNorm
 
 # DeepSeek's modeling code and Transformers both leave the two inner norms at this value, whatever rms_norm_eps says.
 LATENT_NORM_EPS = 1e-6
 
 
-class LatentAttention(nn.Module):
+class DeepseekV3Attention(nn.Module):
     """Keys and values of all heads come from one low-rank latent, and position from one shared rotary key."""
 
     def __init__(self, config: DeepseekV3Config, layer_idx: int) -> None:
@@ -37,12 +37,12 @@ class LatentAttention(nn.Module):
         linear = projection_maker(config)
         if self.compresses_query:
             self.q_a_proj = linear(config.hidden_size, config.q_lora_rank, config.attention_bias)
-            self.q_a_layernorm = RMSNorm(config.q_lora_rank, LATENT_NORM_EPS)
+            self.q_a_layernorm = DeepseekV3RMSNorm(config.q_lora_rank, LATENT_NORM_EPS)
             self.q_b_proj = linear(config.q_lora_rank, heads * query_width)
         else:
             self.q_proj = linear(config.hidden_size, heads * query_width)
         self.kv_a_proj_with_mqa = linear(config.hidden_size, sum(self.latent_widths), config.attention_bias)
-        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, LATENT_NORM_EPS)
+        self.kv_a_layernorm = DeepseekV3RMSNorm(config.kv_lora_rank, LATENT_NORM_EPS)
         self.kv_b_proj = linear(config.kv_lora_rank, heads * (config.qk_nope_head_dim + config.v_head_dim))
         self.o_proj = linear(heads * config.v_head_dim, config.hidden_size, config.attention_bias)
 

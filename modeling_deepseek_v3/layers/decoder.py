@@ -6,23 +6,25 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration import DeepseekV3Config
-from .attention import LatentAttention
-from .feed_forward import FeedForward
+from .attention import DeepseekV3Attention
+from .feed_forward import DeepseekV3MLP
 from .linear import projection_maker
-from .moe import MixtureOfExperts
-from .norm import RMSNorm, add_and_normalize
+from .moe import DeepseekV3MoE
+from .norm import DeepseekV3RMSNorm, add_and_normalize
 
 
-class DecoderLayer(GradientCheckpointingLayer):
+class DeepseekV3DecoderLayer(GradientCheckpointingLayer):
     def __init__(self, config: DeepseekV3Config, layer_idx: int) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = LatentAttention(config, layer_idx)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = DeepseekV3Attention(config, layer_idx)
+        self.post_attention_layernorm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = (
-            MixtureOfExperts(config)
+            DeepseekV3MoE(config)
             if config.architecture.is_moe(layer_idx)
-            else FeedForward(config.hidden_size, config.intermediate_size, config.hidden_act, projection_maker(config))
+            else DeepseekV3MLP(
+                config.hidden_size, config.intermediate_size, config.hidden_act, projection_maker(config)
+            )
         )
 
     def forward(self, hidden_states: Tensor, **attention_arguments: Any) -> Tensor:

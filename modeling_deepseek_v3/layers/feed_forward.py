@@ -11,7 +11,7 @@ from .fusion import is_untouched, project, weight_of
 from .linear import MakeLinear
 
 
-class FeedForward(nn.Module):
+class DeepseekV3MLP(nn.Module):
     def __init__(self, hidden_size: int, width: int, activation: str, linear: MakeLinear) -> None:
         super().__init__()
         self.gate_proj = linear(hidden_size, width)
@@ -35,4 +35,4 @@ class FeedForward(nn.Module):
 
 def swiglu_of(module: nn.Module) -> ops.SwiGLU | None:
     """What the module computes, as it is at this moment, or None if only calling it can tell."""
-    return module.operand() if type(module) is FeedForward and is_untouched(module) else None
+    return module.operand() if type(module) is DeepseekV3MLP and is_untouched(module) else None

@@ -4,23 +4,23 @@ from torch import Tensor, nn
 
 from ..configuration import DeepseekV3Config
 from .experts import Experts
-from .feed_forward import FeedForward
+from .feed_forward import DeepseekV3MLP
 from .linear import projection_maker
-from .router import Router
+from .router import DeepseekV3TopkRouter
 
 
-class MixtureOfExperts(nn.Module):
+class DeepseekV3MoE(nn.Module):
     """Every token goes through the shared experts, and through the few routed ones that it chooses."""
 
     def __init__(self, config: DeepseekV3Config) -> None:
         super().__init__()
         hidden_size, width, activation = config.hidden_size, config.moe_intermediate_size, config.hidden_act
         linear, shared = projection_maker(config), config.n_shared_experts
-        self.gate = Router(config)
+        self.gate = DeepseekV3TopkRouter(config)
         self.experts = Experts(
-            FeedForward(hidden_size, width, activation, linear) for _ in range(config.n_routed_experts)
+            DeepseekV3MLP(hidden_size, width, activation, linear) for _ in range(config.n_routed_experts)
         )
-        self.shared_experts = FeedForward(hidden_size, shared * width, activation, linear) if shared else None
+        self.shared_experts = DeepseekV3MLP(hidden_size, shared * width, activation, linear) if shared else None
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         tokens = hidden_states.flatten(0, -2)

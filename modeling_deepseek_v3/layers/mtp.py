@@ -8,27 +8,27 @@ from transformers.cache_utils import Cache
 
 from ..configuration import DeepseekV3Config
 from ..ops import KeyMask
-from .decoder import DecoderLayer
+from .decoder import DeepseekV3DecoderLayer
 from .fusion import project
 from .linear import Linear
-from .norm import RMSNorm
+from .norm import DeepseekV3RMSNorm
 
 
 class SharedHead(nn.Module):
     def __init__(self, config: DeepseekV3Config) -> None:
         super().__init__()
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.head = Linear(config.hidden_size, config.vocab_size)
 
 
-class MtpLayer(DecoderLayer):
+class MtpLayer(DeepseekV3DecoderLayer):
     """From the hidden state at position i and token i + 1, the hidden state that predicts token i + 2."""
 
     def __init__(self, config: DeepseekV3Config, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
-        self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.enorm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.hnorm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size)
         self.shared_head = SharedHead(config)
 

@@ -7,7 +7,7 @@ from .. import ops
 from .fusion import is_untouched
 
 
-class RMSNorm(nn.Module):
+class DeepseekV3RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
@@ -22,7 +22,7 @@ class RMSNorm(nn.Module):
 
 def add_and_normalize(norm: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """The sum, and `norm` of it."""
-    if type(norm) is RMSNorm and is_untouched(norm):
+    if type(norm) is DeepseekV3RMSNorm and is_untouched(norm):
         return ops.add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
     total = x + residual.to(x.device)
     return total, norm(total)

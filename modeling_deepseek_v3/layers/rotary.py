@@ -8,7 +8,7 @@ from ..configuration import DeepseekV3Config
 from .precision import KeepsPrecision
 
 
-class RotaryEmbedding(KeepsPrecision):
+class DeepseekV3RotaryEmbedding(KeepsPrecision):
     """Transformers' initialization and `dynamic_rope_update` read and write these attributes by name."""
 
     inv_freq: Tensor

@@ -8,7 +8,7 @@ from ..configuration import DeepseekV3Config
 from .precision import KeepsPrecision
 
 
-class Router(KeepsPrecision):
+class DeepseekV3TopkRouter(KeepsPrecision):
     """The bias moves which experts are chosen, never their gates. It is a buffer: no optimizer touches it."""
 
     e_score_correction_bias: Tensor | None

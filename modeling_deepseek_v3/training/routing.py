@@ -10,15 +10,17 @@ from torch import Tensor, nn
 
 from ..errors import UnsupportedError
 from ..layers.mask import positions_and_mask
-from ..layers.moe import MixtureOfExperts
-from ..layers.rotary import RotaryEmbedding
+from ..layers.moe import DeepseekV3MoE
+from ..layers.rotary import DeepseekV3RotaryEmbedding
 
 PADDING = -1
 
 
 def find_trunk(model: nn.Module) -> Any:
     """The module that holds our layers, under any head and any wrapper. None in any other model."""
-    holders = (module for module in model.modules() if isinstance(module._modules.get("rotary_emb"), RotaryEmbedding))
+    holders = (
+        module for module in model.modules() if isinstance(module._modules.get("rotary_emb"), DeepseekV3RotaryEmbedding)
+    )
     return next(holders, None)
 
 
@@ -33,7 +35,7 @@ def trunk_of(model: nn.Module) -> Any:
 def routers(trunk: Any) -> dict[int, Any]:
     """The router of each mixture of experts, MTP's included, by the index of its layer. peft may have wrapped it."""
     mixtures = {index: getattr(layer, "mlp", None) for index, layer in enumerate(trunk.layers)}
-    return {index: mixture.gate for index, mixture in mixtures.items() if isinstance(mixture, MixtureOfExperts)}
+    return {index: mixture.gate for index, mixture in mixtures.items() if isinstance(mixture, DeepseekV3MoE)}
 
 
 def watch_routers(trunk: nn.Module, observe: Callable[[int, Tensor, Tensor], None]) -> ExitStack:

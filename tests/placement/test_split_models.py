@@ -59,7 +59,7 @@ def test_the_most_specific_entry_wins_and_a_prefix_is_no_match(tmp_path, gpus):
     assert placed.get_submodule(f"{EXPERTS}.12.up_proj").weight_scale_inv.device == GPU[1]
 
 
-@pytest.mark.parametrize("whole", [None, ["DecoderLayer"]])
+@pytest.mark.parametrize("whole", [None, ["DeepseekV3DecoderLayer"]])
 def test_maps_from_accelerate_work(fp8_folder, model, gpus, whole):
     limits = {0: "1MB", 1: "1.2MB", "cpu": "1MB"}
     device_map = infer_auto_device_map(model, limits, no_split_module_classes=whole)
