@@ -11,15 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch
 from modeling_deepseek_v3.conversion import convert, verify
 from safetensors.torch import load_file, save_file
 
 from benchmarks import shapes
 from benchmarks.measure import GB, PeakAnonymousMemory, in_new_process, print_table, seconds
-from modeling_deepseek_v3.architecture import DEFAULT_BLOCK
-from modeling_deepseek_v3.checkpoint.tensors import SCALE_SUFFIX, is_projection
-from modeling_deepseek_v3.ops import Weight, reference
+from modeling_deepseek_v3.checkpoint.tensors import is_projection
+from modeling_deepseek_v3.formats import BlockFp8
 
 COMMAND = Path(sys.executable).with_name("deepseek-v3")
 
@@ -40,12 +38,11 @@ def plain_loop(source: Path, out: Path, to: str) -> None:
     """Load a shard, convert each tensor with PyTorch's own operations, save the shard."""
     for path in sorted(source.glob("*.safetensors")):
         tensors = load_file(path)
-        for name in list(filter(is_projection, tensors)):
+        for name in [name for name in tensors if is_projection(name.removesuffix(".weight"))]:
             if to == "fp8":
-                tensors[name], tensors[name + SCALE_SUFFIX] = reference.quantize(tensors[name], DEFAULT_BLOCK)
+                tensors[name], tensors[name + "_scale_inv"] = BlockFp8().quantize(tensors[name])
             else:
-                weight = Weight(tensors[name], tensors.pop(name + SCALE_SUFFIX))
-                tensors[name] = reference.dequantize(weight, torch.bfloat16)
+                tensors[name] = BlockFp8().values([tensors[name], tensors.pop(name + "_scale_inv")]).bfloat16()
         save_file(tensors, out / path.name)
 
 

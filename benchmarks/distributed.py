@@ -20,8 +20,9 @@ import transformers
 
 from benchmarks import measure, shapes
 from modeling_deepseek_v3 import DeepseekV3ForCausalLM
-from modeling_deepseek_v3.architecture import DEFAULT_BLOCK, Architecture, scale_shape
+from modeling_deepseek_v3.architecture import Architecture
 from modeling_deepseek_v3.checkpoint.tensors import TensorSpec, expected_tensors, layer_of
+from modeling_deepseek_v3.formats import BlockFp8
 
 RANKS = 2
 
@@ -78,7 +79,7 @@ def calculate() -> None:
 
     def as_fp8(some: list[TensorSpec]) -> int:
         return sum(
-            math.prod(spec.shape) + 4 * math.prod(scale_shape(spec.shape, DEFAULT_BLOCK))
+            math.prod(spec.shape) + 4 * math.prod(BlockFp8().grid(spec.shape))
             if spec.kind == "projection"
             else spec.nbytes
             for spec in some

@@ -72,7 +72,10 @@ def bytes_per_token(model: Any) -> float:
     """The weights that one token reads: all but the embedding table and the experts that it does not choose."""
     architecture = model.config.architecture
     share = {"embedding": 0, "routed_experts": architecture.num_experts_per_tok / architecture.n_routed_experts}
-    return sum(spec.nbytes * share.get(spec.component, 1) for spec in expected_tensors(architecture, model.config.fp8))
+    return sum(
+        spec.nbytes * share.get(spec.component, 1)
+        for spec in expected_tensors(architecture, model.config.scheme.format_of)
+    )
 
 
 def step_seconds(model: Any, rows: int = 1, tokens: int = 24) -> float:

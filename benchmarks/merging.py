@@ -51,8 +51,8 @@ def main() -> None:
 
     rows = [row("No adapter", untuned)]
     rows.append(row("Merged, BF16", predictions(tuned.merge_and_unload())))
-    for module in modules.values():
-        module.set_weight(*ops.quantize(module.weight, module.fp8.block, module.fp8.ue8m0), module.fp8)
+    for key, module in modules.items():
+        module.set_weight(ops.quantize(module.weight, originals[key].format))
     rows.append(row("Merged, FP8 again", predictions(model)))
     measure.print_table(["Model", "Share of the update", "KL from the unmerged model"], rows)
 

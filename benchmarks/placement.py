@@ -33,14 +33,14 @@ from benchmarks.measure import (
     seconds,
 )
 from modeling_deepseek_v3 import DeepseekV3ForCausalLM
-from modeling_deepseek_v3.architecture import Architecture, Fp8Format
-from modeling_deepseek_v3.checkpoint.reading import DTYPE_NAMES
-from modeling_deepseek_v3.checkpoint.tensors import expected_tensors
+from modeling_deepseek_v3.architecture import Architecture
+from modeling_deepseek_v3.checkpoint.tensors import DTYPES, expected_tensors
+from modeling_deepseek_v3.formats import BlockFp8
 from modeling_deepseek_v3.layers.router import DeepseekV3TopkRouter
 from modeling_deepseek_v3.placement.plan import block_of, owner_of
 from modeling_deepseek_v3.placement.planner import plan_placement
 
-V3 = shapes.V3 | {"quantization_config": Fp8Format().to_dict()}
+V3 = shapes.V3 | {"quantization_config": BlockFp8().to_entry()}
 KIMI_K2 = V3 | {
     "vocab_size": 163840,
     "num_attention_heads": 64,
@@ -203,14 +203,13 @@ def direct_read_speed(path: Path, readers: int = 8, chunk: int = 2**22) -> float
 
 def write_sparse(folder: Path, config: dict, shards: int) -> int:
     """Real headers, and holes for the weights. Returns the number of tensors."""
-    specs = list(expected_tensors(Architecture.from_dict(config), Fp8Format()))
-    codes = {name: code for code, name in DTYPE_NAMES.items()}
+    specs = list(expected_tensors(Architecture.from_dict(config), lambda _: BlockFp8()))
     weight_map = {}
     for number, part in enumerate(np.array_split(range(len(specs)), shards), 1):
         name, header, end = f"model-{number:05}-of-{shards:06}.safetensors", {}, 0
         for spec in map(specs.__getitem__, part):
             start, end = end, end + spec.nbytes
-            header[spec.name] = {"dtype": codes[spec.dtype], "shape": spec.shape, "data_offsets": [start, end]}
+            header[spec.name] = {"dtype": DTYPES[spec.dtype][0], "shape": spec.shape, "data_offsets": [start, end]}
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         (folder / name).write_bytes(len(text).to_bytes(8, "little") + text)

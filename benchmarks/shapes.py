@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import save_file
 
 from modeling_deepseek_v3 import ops
-from modeling_deepseek_v3.architecture import DEFAULT_BLOCK, Architecture, Fp8Format
-from modeling_deepseek_v3.checkpoint.tensors import SCALE_SUFFIX, TensorSpec, expected_tensors
+from modeling_deepseek_v3.architecture import Architecture
+from modeling_deepseek_v3.checkpoint.tensors import TensorSpec, expected_tensors
+from modeling_deepseek_v3.formats import BlockFp8
 
 CHECKPOINTS = Path(os.environ.get("BENCHMARK_CHECKPOINTS", Path(__file__).parent.parent / "checkpoints"))
 
@@ -95,7 +96,7 @@ def write(folder: Path, config: dict, fp8: bool) -> None:
         weight_map |= dict.fromkeys(tensors, file)
     _tall_matrix.cache_clear()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    quantization = {"quantization_config": Fp8Format().to_dict()} if fp8 else {}
+    quantization = {"quantization_config": BlockFp8().to_entry()} if fp8 else {}
     (folder / "config.json").write_text(json.dumps(config | quantization | {"eos_token_id": None}))
 
 
@@ -106,10 +107,10 @@ def _draw(spec: TensorSpec, fp8: bool) -> dict[str, torch.Tensor]:
     if spec.kind != "projection":
         drawn = torch.randn(spec.shape, generator=torch.Generator().manual_seed(chooser.getrandbits(32)))
         return {spec.name: drawn.mul_(1 if spec.component == "embedding" else spec.shape[1] ** -0.5).bfloat16()}
-    first = chooser.randrange(_VARIANTS) * DEFAULT_BLOCK[0]
+    first = chooser.randrange(_VARIANTS) * BlockFp8().tile[0]
     weight = _tall_matrix(*spec.shape).rows(first, first + spec.shape[0])
     if fp8:
-        return {spec.name: weight.data.clone(), spec.name + SCALE_SUFFIX: weight.scale.clone()}
+        return {spec.name: weight.data.clone(), spec.name + "_scale_inv": weight.scales[0].clone()}
     return {spec.name: ops.dequantize(weight, torch.bfloat16)}
 
 
@@ -120,5 +121,5 @@ def _tall_matrix(rows: int, columns: int) -> ops.Weight:
     Half the variance-keeping size lets each token's own embedding lead, which spreads routing over the experts.
     """
     generator = torch.Generator().manual_seed(rows * columns)
-    drawn = torch.randn(rows + _VARIANTS * DEFAULT_BLOCK[0], columns, generator=generator).mul_(0.5 * columns**-0.5)
-    return ops.Weight(*ops.quantize(drawn, DEFAULT_BLOCK))
+    drawn = torch.randn(rows + _VARIANTS * BlockFp8().tile[0], columns, generator=generator).mul_(0.5 * columns**-0.5)
+    return ops.quantize(drawn, BlockFp8())

@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .converting import convert
     from .inspecting import inspect
+    from .output import finish
     from .upcycling import upcycle
     from .verifying import verify
 
-__all__ = ["convert", "inspect", "upcycle", "verify"]
-_MODULES = {"convert": "converting", "inspect": "inspecting", "upcycle": "upcycling", "verify": "verifying"}
+__all__ = ["convert", "finish", "inspect", "upcycle", "verify"]
+_MODULES = {
+    "convert": "converting",
+    "finish": "output",
+    "inspect": "inspecting",
+    "upcycle": "upcycling",
+    "verify": "verifying",
+}
 
 
 def __getattr__(name: str) -> Any:

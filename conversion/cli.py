@@ -93,6 +93,9 @@ def _parser() -> ArgumentParser:
     upcycle("--experts", type=int, metavar="N", help="routed experts in each MoE layer (default: 8)")
     upcycle("--dense-layers", type=int, metavar="N", help="layers that stay dense, from the first (default: 1)")
 
+    finish = command("finish", "complete a save or a conversion that was stopped while its files moved into place")
+    finish("out", metavar="FOLDER")
+
     for add in (convert, verify):
         add("--config", metavar="FILE", help="the config of a checkpoint that has none, as DeepSeek's script leaves it")
     for add in (convert, upcycle):

@@ -4,8 +4,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from modeling_deepseek_v3.architecture import DEFAULT_BLOCK, MODEL_TYPES, Architecture, Fp8Format, published_fields
+from modeling_deepseek_v3.architecture import MODEL_TYPES, Architecture, published_fields
 from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
+from modeling_deepseek_v3.formats import PLAIN, BlockFp8, Format, Scheme
 
 from .source import KEPT_CONFIG, read_json
 
@@ -48,6 +49,12 @@ _ARGUMENTS: dict[str, tuple[Any, str | None]] = {
 }
 _DEFAULTS = {key: default for key, (default, _) in _ARGUMENTS.items()}
 _RENAMED = {key: field for key, (_, field) in _ARGUMENTS.items() if field}
+# The formats that it reads. Only the code published with V3.1 knows `scale_fmt`.
+_FORMATS: dict[Format, Config] = {
+    PLAIN: {"dtype": "bf16"},
+    BlockFp8(): {"dtype": "fp8"},
+    BlockFp8(ue8m0=True): {"dtype": "fp8", "scale_fmt": "ue8m0"},
+}
 # Written into the inference code itself.
 _NORM_EPS = 1e-6
 _WIDTH_WITH_ROUTER_BIAS = 7168
@@ -75,6 +82,10 @@ def read_config(path: Path, has_router_bias: bool | None = None, nested: bool = 
 def architecture_of(config: Config) -> Architecture:
     """A config that does not mention MTP, such as V2's, has none."""
     return Architecture.from_dict({"num_nextn_predict_layers": 0} | config)
+
+
+def scheme_of(config: Config) -> Scheme:
+    return Scheme.require(config.get("quantization_config"))
 
 
 def _check_family(config: Config, path: Path) -> None:
@@ -125,15 +136,19 @@ def _from_inference(given: Config, has_router_bias: bool | None) -> Config:
             "mscale": arguments["mscale"],
             "mscale_all_dim": arguments["mscale"],
         }
-    if arguments["dtype"] == "fp8":
-        config["quantization_config"] = Fp8Format(ue8m0=arguments["scale_fmt"] == "ue8m0").to_dict()
+    for format, settings in _FORMATS.items():
+        if format.is_packed and settings.items() <= arguments.items():
+            config["quantization_config"] = format.to_entry()
     return config
 
 
 def to_inference(config: Config) -> Config:
     """The arguments of DeepSeek's inference code. Refuses a model for which that code would compute something else."""
     architecture, rope = architecture_of(config), config.get("rope_scaling") or {}
-    fp8 = Fp8Format.from_dict(config.get("quantization_config")) or Fp8Format()
+    if (format := scheme_of(config).format) not in _FORMATS:
+        raise UnsupportedError(
+            f"the weights are {format}, but DeepSeek's inference code needs a weight_block_size of 128"
+        )
     needs = [
         ("moe_layer_freq", architecture.moe_layer_freq, 1),
         ("attention_bias", architecture.attention_bias, False),
@@ -142,7 +157,6 @@ def to_inference(config: Config) -> Config:
         ("n_shared_experts", architecture.n_shared_experts, architecture.n_shared_experts or 1),
         ("hidden_act", config.get("hidden_act", "silu"), "silu"),
         ("rope_interleave", config.get("rope_interleave", True), True),
-        ("weight_block_size", fp8.block, DEFAULT_BLOCK),
     ]
     if rope:
         needs += [
@@ -173,6 +187,4 @@ def _to_arguments(config: Config) -> Config:
         arguments |= {beta: rope[beta] for beta in ("beta_fast", "beta_slow") if rope.get(beta)}
         if original >= _DEFAULTS["max_seq_len"]:  # which would turn YaRN off
             arguments["max_seq_len"] = original + 1
-    fp8 = Fp8Format.from_dict(config.get("quantization_config"))
-    # Only the code published with V3.1 knows `scale_fmt`.
-    return arguments | {"dtype": "fp8" if fp8 else "bf16"} | ({"scale_fmt": "ue8m0"} if fp8 and fp8.ue8m0 else {})
+    return arguments | _FORMATS[scheme_of(config).format]

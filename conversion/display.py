@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-PROGRESS_DELAY = 1  # seconds of work before a bar appears
+from modeling_deepseek_v3.checkpoint.folder import PROGRESS_DELAY
 
 
-def progress_bar(description: str, total: int, done: int = 0) -> tqdm:
+def progress_bar(description: str, total: int) -> tqdm:
     """Bytes and time left."""
     pace = {"delay": PROGRESS_DELAY, "mininterval": 0.5}
-    return tqdm(desc=description, total=total, initial=done, unit="B", unit_scale=True, **pace)
+    return tqdm(desc=description, total=total, unit="B", unit_scale=True, **pace)
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:

@@ -1,54 +1,50 @@
-"""Turn weights of any precision into the tensors that a checkpoint stores."""
+"""Turn weights of any format into the tensors that a checkpoint stores."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from modeling_deepseek_v3 import ops
-from modeling_deepseek_v3.architecture import Fp8Format, scale_shape
-from modeling_deepseek_v3.checkpoint.tensors import FP8, SCALE_SUFFIX, TensorSpec
+from modeling_deepseek_v3.checkpoint.shards import Entry
+from modeling_deepseek_v3.checkpoint.tensors import TensorSpec, stored_as
 from modeling_deepseek_v3.errors import CheckpointError
+from modeling_deepseek_v3.formats import PLAIN, BlockFp8, Format
 
-from .shards import Entry
-
-# A tensor as successive runs of rows. Each but the last is a whole number of FP8 blocks high.
+# A tensor as successive runs of rows. Each but the last is a whole number of tiles high.
 Bands = Callable[[], Iterable[ops.Weight]]
 
 
-def encode(spec: TensorSpec, fp8: Fp8Format | None, bands: Bands) -> Entry:
-    """A projection as `fp8`, if that is given; anything else as the dtype of its spec."""
-    if not fp8 or spec.kind != "projection":
-        return Entry((spec,), partial(_plain, spec, bands))
-    grid = scale_shape(spec.shape, fp8.block)
-    scale = TensorSpec(spec.name + SCALE_SUFFIX, grid, "float32", spec.component, "scale")
-    return Entry((spec._replace(dtype=FP8), scale), partial(_quantized, spec, fp8, bands))
+class Target(NamedTuple):
+    format: Format  # of the projections
+    dtype: str  # of all that is plain
 
 
-def _plain(spec: TensorSpec, bands: Bands) -> Iterator[Tensor]:
-    for band in bands():
-        values = ops.dequantize(band, getattr(torch, spec.dtype))
-        if values.dtype == torch.float16 != band.data.dtype and not is_finite(values):
-            largest = ops.dequantize(band, torch.float32).abs().max()
-            raise CheckpointError(f"{spec.name} holds {largest:g}, which FP16 cannot: convert to bf16 instead")
-        yield values
+# By the name that `--to` gives.
+TARGETS = {"fp8": Target(BlockFp8(), "bfloat16"), "bf16": Target(PLAIN, "bfloat16"), "fp16": Target(PLAIN, "float16")}
 
 
-def _quantized(spec: TensorSpec, fp8: Fp8Format, bands: Bands) -> Iterator[Tensor]:
+def encode(spec: TensorSpec, format: Format, bands: Bands) -> Entry:
+    """In `format`, or if that is plain, as the dtype of the spec."""
+    return Entry(tuple(stored_as(spec, format)), partial(_chunks, spec, format, bands))
+
+
+def _chunks(spec: TensorSpec, format: Format, bands: Bands) -> Iterator[Tensor]:
+    """The first part as it is made, and then the others, which are small."""
     scales = []
     for band in bands():
-        if band.scale is not None and Fp8Format(band.block, band.ue8m0) == fp8:
-            codes, scale = band.data, band.scale
-        else:
-            values = band.data if band.scale is None else ops.dequantize(band, torch.float32)
-            codes, scale = ops.quantize(values, fp8.block, fp8.ue8m0)
-            if not is_finite(scale):
-                raise CheckpointError(f"{spec.name} holds NaN or infinity, which would spoil its whole FP8 block")
-        scales.append(scale)
-        yield codes
-    yield torch.cat(scales)
+        weight = ops.repack(band, format, getattr(torch, spec.dtype))
+        if weight is not band and not all(map(is_finite, weight.scales)):
+            raise CheckpointError(f"{spec.name} holds NaN or infinity, which would spoil its whole block")
+        if weight.data.dtype == torch.float16 != band.data.dtype and not is_finite(weight.data):
+            largest = ops.dequantize(band, torch.float32).abs().max()
+            raise CheckpointError(f"{spec.name} holds {largest:g}, which FP16 cannot: convert to bf16 instead")
+        scales.append(weight.scales)
+        yield weight.data
+    yield from map(torch.cat, zip(*scales, strict=True))
 
 
 def is_finite(values: Tensor) -> bool:
@@ -56,4 +52,4 @@ def is_finite(values: Tensor) -> bool:
     if values.dtype == torch.float8_e4m3fn:  # which has no infinity, and one NaN of either sign: all other bits set
         return bool(values.view(torch.int8).max() < 0x7F and values.view(torch.uint8).max() < 0xFF)
     values = values.float() if values.itemsize == 1 else values
-    return all(map(math.isfinite, values.aminmax()))
+    return not values.is_floating_point() or all(map(math.isfinite, values.aminmax()))

@@ -9,10 +9,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from modeling_deepseek_v3.architecture import Architecture, Fp8Format
-from modeling_deepseek_v3.checkpoint.tensors import ITEM_SIZES, Component, TensorSpec, expected_tensors, layer_of
+from modeling_deepseek_v3.architecture import Architecture
+from modeling_deepseek_v3.checkpoint.tensors import Component, TensorSpec, expected_tensors, layer_of
 from modeling_deepseek_v3.checkpoint.validation import with_stored_mtp
 from modeling_deepseek_v3.errors import ConfigError
+from modeling_deepseek_v3.formats import BlockFp8, Format, Scheme
 from modeling_deepseek_v3.placement.plan import Placement
 from modeling_deepseek_v3.placement.planner import context_of, plan_placement
 from modeling_deepseek_v3.units import format_bytes
@@ -22,6 +23,7 @@ from .display import format_table
 from .source import CONFIG, CONFIG_FILES, locate, read_index
 
 _GROUPED_QUERY_HEADS = 8
+_BF16_BYTES = 2
 _MOST_LAYERS = 10_000
 _LABELS = {
     "dense": "dense feed-forward",
@@ -122,7 +124,8 @@ def inspect(
     context = context_of(config, context)
 
     components, mtp = defaultdict(list), []
-    for spec, size in _sizes(architecture, Fp8Format.from_dict(config.get("quantization_config")) or Fp8Format()):
+    stated = (Scheme.read(config.get("quantization_config")) or Scheme()).format
+    for spec, size in _sizes(architecture, stated if stated.is_packed else BlockFp8()):
         if layer_of(spec.name) not in architecture.mtp_layers:
             components[spec.component].append(size)
         else:
@@ -141,14 +144,14 @@ def _overridden(architecture: Architecture, overrides: Mapping[str, Any]) -> Arc
     return Architecture.from_dict(fields | dict(overrides))
 
 
-def _sizes(a: Architecture, fp8: Fp8Format) -> Iterator[tuple[TensorSpec, Size]]:
+def _sizes(a: Architecture, packed: Format) -> Iterator[tuple[TensorSpec, Size]]:
     """One routed expert, and one row of the router, stand for all of their layer."""
     experts = a.n_routed_experts
     copies = {"routed_experts": (experts, a.num_experts_per_tok), "router": (experts, experts)}
-    for spec in expected_tensors(replace(a, n_routed_experts=1, num_experts_per_tok=1, n_group=1), fp8):
+    for spec in expected_tensors(replace(a, n_routed_experts=1, num_experts_per_tok=1, n_group=1), lambda _: packed):
         stored, used = copies.get(spec.component, (1, 1))
         count = math.prod(spec.shape) if spec.kind in ("projection", "parameter") else 0
-        plain_bytes = spec.nbytes if spec.kind == "router_bias" else count * ITEM_SIZES["bfloat16"]
+        plain_bytes = spec.nbytes if spec.kind == "router_bias" else count * _BF16_BYTES
         yield spec, Size(stored * count, used * count, stored * spec.nbytes, stored * plain_bytes)
 
 
@@ -164,7 +167,7 @@ def _cache(a: Architecture) -> dict[str, int]:
         "grouped_query": min(_GROUPED_QUERY_HEADS, a.num_attention_heads) * head,
         "full": a.num_attention_heads * head,
     }
-    return {form: a.num_hidden_layers * width * ITEM_SIZES["bfloat16"] for form, width in widths.items()}
+    return {form: a.num_hidden_layers * width * _BF16_BYTES for form, width in widths.items()}
 
 
 def _runs(layers: Sequence[int]) -> str:

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from modeling_deepseek_v3.architecture import Block
 from modeling_deepseek_v3.checkpoint.reading import Shard, StoredTensor
-from modeling_deepseek_v3.checkpoint.tensors import FP8, SCALE_SUFFIX
-from modeling_deepseek_v3.checkpoint.validation import as_published
+from modeling_deepseek_v3.checkpoint.validation import as_published, stored_format
 from modeling_deepseek_v3.errors import CheckpointError
+from modeling_deepseek_v3.formats import Format
 
 _RANK_FILE = re.compile(r"model\d+-mp([1-9]\d{0,3})\.safetensors")
-_FUSED = re.compile(rf"(.+\.experts)\.(gate_up|down)_proj({SCALE_SUFFIX})?")
+_FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_\w+)?")
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 _INFERENCE_WORDS = {
@@ -86,12 +85,12 @@ def _rows(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
     return tensor._replace(offset=offset, nbytes=count * row_bytes, shape=(count, *tensor.shape[1:]))
 
 
-def from_transformers(stored: Mapping[str, StoredTensor], block: Block) -> dict[str, Pieces]:
+def from_transformers(stored: Mapping[str, StoredTensor], stated: Format) -> dict[str, Pieces]:
     """The published layout as it is, and that of Transformers 5 with its experts told apart."""
-    return {name: Pieces((part,)) for item in as_published(stored).items() for name, part in _unfused(*item, block)}
+    return {name: Pieces((part,)) for item in as_published(stored).items() for name, part in _unfused(*item, stated)}
 
 
-def _unfused(name: str, tensor: StoredTensor, block: Block) -> Iterator[tuple[str, StoredTensor]]:
+def _unfused(name: str, tensor: StoredTensor, stated: Format) -> Iterator[tuple[str, StoredTensor]]:
     """A fused tensor is (experts, rows, columns); in `gate_up_proj` each expert's gate lies above its up."""
     match = _FUSED.fullmatch(name)
     if not match or len(tensor.shape) != 3 or not tensor.nbytes:
@@ -99,8 +98,8 @@ def _unfused(name: str, tensor: StoredTensor, block: Block) -> Iterator[tuple[st
         return
     projections, (experts, rows, columns) = match[2].split("_"), tensor.shape
     height, rest = divmod(rows, len(projections))
-    if rest or (tensor.dtype == FP8 and len(projections) > 1 and height % block[0]):
-        raise CheckpointError(f"{name} cannot be split: its gate does not end on the edge of a row or an FP8 block")
+    if rest or (len(projections) > 1 and height % _tile(tensor, stated)[0]):
+        raise CheckpointError(f"{name} cannot be split: its gate does not end on the edge of a row or a block")
     flat = tensor._replace(shape=(experts * rows, columns))
     for expert in range(experts):
         for position, projection in enumerate(projections):
@@ -108,7 +107,7 @@ def _unfused(name: str, tensor: StoredTensor, block: Block) -> Iterator[tuple[st
             yield f"{match[1]}.{expert}.{projection}_proj.weight{match[3] or ''}", _rows(flat, top, top + height)
 
 
-def from_inference(ranks: Iterable[Mapping[str, StoredTensor]], block: Block) -> dict[str, Pieces]:
+def from_inference(ranks: Iterable[Mapping[str, StoredTensor]], stated: Format) -> dict[str, Pieces]:
     found = defaultdict(list)
     for stored in ranks:
         for name, tensor in stored.items():
@@ -119,10 +118,15 @@ def from_inference(ranks: Iterable[Mapping[str, StoredTensor]], block: Block) ->
         if len({(part.shape, part.dtype) for part in parts}) > 1:
             raise CheckpointError(f"the ranks disagree on the shape or dtype of {inference_name(name)}")
         axis = split_axis(name) if len(parts) > 1 and len(parts[0].shape) == 2 else None
-        if axis is not None and parts[0].dtype == FP8 and parts[0].shape[axis] % block[axis]:
-            raise CheckpointError(f"{inference_name(name)} is split between ranks in the middle of an FP8 block")
+        if axis is not None and parts[0].shape[axis] % _tile(parts[0], stated)[axis]:
+            raise CheckpointError(f"{inference_name(name)} is split between ranks in the middle of a block")
         tensors[name] = Pieces(tuple(parts), axis)
     return tensors
+
+
+def _tile(tensor: StoredTensor, stated: Format) -> tuple[int, int]:
+    """That of the format of which this is the `weight`, if any."""
+    return stored_format("", {".weight": tensor}, stated).tile
 
 
 def rank_file(rank: int, ranks: int) -> str:

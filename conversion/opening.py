@@ -10,20 +10,23 @@ from pathlib import Path
 import torch
 
 from modeling_deepseek_v3 import ops
-from modeling_deepseek_v3.architecture import Architecture, Fp8Format
+from modeling_deepseek_v3.architecture import Architecture
+from modeling_deepseek_v3.checkpoint.folder import matching
 from modeling_deepseek_v3.checkpoint.reading import read_sound_shards
 from modeling_deepseek_v3.checkpoint.tensors import (
+    HEADS,
     LM_HEAD,
-    SCALE_SUFFIX,
-    SCORE_HEAD,
     TensorSpec,
     expected_tensors,
+    is_projection,
     layer_of,
+    owner_of,
 )
-from modeling_deepseek_v3.checkpoint.validation import Problem, find_problems, with_stored_mtp
+from modeling_deepseek_v3.checkpoint.validation import Problem, find_problems, stored_format, with_stored_mtp
 from modeling_deepseek_v3.errors import CheckpointError, UnsupportedError
+from modeling_deepseek_v3.formats import PLAIN, Format, Scheme
 
-from .configs import Config, architecture_of, read_config
+from .configs import Config, architecture_of, read_config, scheme_of
 from .layouts import Pieces, from_inference, from_transformers, rank_paths
 from .source import (
     CONFIG,
@@ -34,7 +37,6 @@ from .source import (
     SIDE_FILES,
     WEIGHT_FILES,
     locate,
-    matching,
     shard_paths,
 )
 
@@ -55,9 +57,8 @@ class Checkpoint:
         return with_stored_mtp(architecture_of(self.config), self.tensors)
 
     @cached_property
-    def fp8(self) -> Fp8Format:
-        """How to read those tensors that are FP8, whether or not the config admits to any."""
-        return _fp8_of(self.config)
+    def scheme(self) -> Scheme:
+        return scheme_of(self.config)
 
     @cached_property
     def specs(self) -> list[TensorSpec]:
@@ -66,24 +67,30 @@ class Checkpoint:
         lacks_head = LM_HEAD not in self.tensors and (is_headless or self.architecture.tie_word_embeddings)
         expected = expected_tensors(replace(self.architecture, tie_word_embeddings=lacks_head))
         specs = [spec for spec in expected if (layer_of(spec.name) or 0) not in self.left_out]
-        if score := self.tensors.get(SCORE_HEAD):
-            shape = (*score.shape[:1], self.architecture.hidden_size)
-            specs.append(TensorSpec(SCORE_HEAD, shape, "bfloat16", "head", "parameter"))
+        for name in filter(self.tensors.get, HEADS[1:]):  # of a classifier, with any number of labels
+            labels, width = self.tensors[name].shape[:1], (self.architecture.hidden_size,)
+            specs.append(TensorSpec(name, labels + width * name.endswith("weight"), "bfloat16", "head"))
         return specs
+
+    def format_of(self, name: str) -> Format:
+        is_matrix = name.endswith(".weight") and is_projection(owner_of(name))
+        return stored_format(owner_of(name), self.tensors, self.scheme.format) if is_matrix else PLAIN
 
     def problems(self) -> list[Problem]:
         """All that the headers reveal."""
-        return [*self.broken, *find_problems(self.specs, self.tensors, self.fp8.block)]
+        return [*self.broken, *find_problems(self.specs, self.tensors, self.scheme.format)]
 
-    def read(self, name: str, rows: range) -> ops.Weight:
-        """Some rows as they are stored; or as FP32, if they begin inside an FP8 block."""
-        data, scale = self.tensors[name], self.tensors.get(name + SCALE_SUFFIX)
-        if scale is None:
-            return ops.Weight(data.read(rows.start, rows.stop))
-        height = self.fp8.block[0]
-        first, above = divmod(rows.start, height)
-        scales = scale.read(first, -(-rows.stop // height)).float()
-        weight = ops.Weight(data.read(first * height, rows.stop), scales, self.fp8.block, self.fp8.ue8m0)
+    def read(self, spec: TensorSpec, rows: range) -> ops.Weight:
+        """Some rows as they are stored; or as FP32, if they begin inside a tile."""
+        format, module = self.format_of(spec.name), owner_of(spec.name)
+        if not format.is_packed:
+            return ops.Weight(self.tensors[spec.name].read(rows.start, rows.stop))
+        above = rows.start % format.tile[0]
+        windows = format.windows(range(rows.start - above, rows.stop), range(spec.shape[1]))
+        parts = zip(format.keys, windows, strict=True)
+        weight = ops.Weight.read(
+            format, [self.tensors[f"{module}.{key}"].read(at.start, at.stop) for key, (at, *_) in parts]
+        )
         return ops.Weight(ops.dequantize(weight, torch.float32)[above:]) if above else weight
 
 
@@ -104,7 +111,7 @@ def open_checkpoint(
     if not config and not config_path.exists():
         raise CheckpointError(f"{source} has no {CONFIG}; if it is a checkpoint, name its config with --config")
     fields = read_config(config_path)  # refuses another model before its weights are downloaded
-    depth, block = architecture_of(fields).num_hidden_layers, _fp8_of(fields).block
+    depth, stated = architecture_of(fields).num_hidden_layers, scheme_of(fields).format
     if layers is not None and not 0 < layers <= depth:
         raise UnsupportedError(f"--layers is {layers}, but must be from 1 to {depth}")
     left_out = range(layers or depth, sys.maxsize if drop_mtp else depth)
@@ -119,16 +126,9 @@ def open_checkpoint(
         raise CheckpointError(f"{source} holds no safetensors weights, and pickled ones are never read")
     broken: list[Problem] = []
     if not (folder / INDEX).exists() and (ranks := rank_paths(folder)):
-        tensors = from_inference([read_sound_shards([rank], broken) for rank in ranks], block)
-        tensors |= from_transformers(read_sound_shards(matching(folder, [KEPT_MTP]), broken), block)
+        tensors = from_inference([read_sound_shards([rank], broken) for rank in ranks], stated)
+        tensors |= from_transformers(read_sound_shards(matching(folder, [KEPT_MTP]), broken), stated)
         fields = read_config(config_path, any(name.endswith("e_score_correction_bias") for name in tensors))
     else:
-        tensors = from_transformers(read_sound_shards(shards, broken), block)
+        tensors = from_transformers(read_sound_shards(shards, broken), stated)
     return Checkpoint(folder, fields, {name: tensors[name] for name in filter(wanted, tensors)}, broken, left_out)
-
-
-def _fp8_of(config: Config) -> Fp8Format:
-    quantization = config.get("quantization_config")
-    if quantization and (method := quantization.get("quant_method")) != "fp8":
-        raise UnsupportedError(f"the checkpoint is quantized with {method}; only block FP8 and plain weights are read")
-    return Fp8Format.from_dict(quantization) or Fp8Format()

@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from modeling_deepseek_v3.checkpoint.folder import PROGRESS_DELAY, matching, refuse_interrupted
 from modeling_deepseek_v3.errors import CheckpointError
-
-from .display import PROGRESS_DELAY
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 RANK_FILES = "model[0-9]*-mp[0-9]*.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
 # Beside the files of the inference layout lies what that layout has no place for.
 KEPT_CONFIG = "config.transformers.json"
 KEPT_MTP = "mtp.safetensors"
@@ -33,6 +31,7 @@ def locate(source: str | Path, files: Sequence[str] = (CONFIG, *WEIGHT_FILES, *S
     """`source` if it exists here; else the hub's cached snapshot of that id, with these files downloaded."""
     path = Path(source).expanduser()
     if path.exists():
+        refuse_interrupted(path)
         return path
     from huggingface_hub import errors, snapshot_download, utils
 
@@ -60,10 +59,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(contents, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return contents
-
-
-def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
 def read_index(folder: Path) -> dict[str, str]:

@@ -15,14 +15,15 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from modeling_deepseek_v3.architecture import DEFAULT_BLOCK, Architecture, Fp8Format
+from modeling_deepseek_v3.architecture import Architecture
 from modeling_deepseek_v3.checkpoint.reading import read_shards
 from modeling_deepseek_v3.checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, expected_tensors
 from modeling_deepseek_v3.checkpoint.validation import find_problems, refuse
 from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
+from modeling_deepseek_v3.formats import PLAIN, BlockFp8
 from modeling_deepseek_v3.ops import Weight
 
-from .encoding import encode
+from .encoding import TARGETS, encode
 from .output import check_output, published, write_folder
 from .source import CONFIG, fingerprint, locate, read_json, shard_paths
 
@@ -57,13 +58,14 @@ def upcycle(
     if to not in ("fp8", "bf16"):
         raise ConfigError(f"to is {to!r}, but must be fp8 or bf16")
     llama = _read_config(read_json(locate(source, [CONFIG]) / CONFIG))  # refuse before any weight is downloaded
-    fp8 = Fp8Format() if to == "fp8" else None
-    config = _deepseek_config(llama, experts, dense_layers) | ({"quantization_config": fp8.to_dict()} if fp8 else {})
+    config, format = _deepseek_config(llama, experts, dense_layers), TARGETS[to].format
+    if entry := format.to_entry():
+        config["quantization_config"] = entry
 
     check_output(Path(out).expanduser(), overwrite, [Path(source).expanduser()])  # before a long download
     folder = locate(source)
     stored = read_shards(shard_paths(folder), source)
-    refuse(find_problems(_llama_tensors(llama, LM_HEAD in stored), stored, DEFAULT_BLOCK), source)
+    refuse(find_problems(_llama_tensors(llama, LM_HEAD in stored), stored, PLAIN), source)
     weights = {name: tensor.map() for name, tensor in stored.items()}
     if LM_HEAD in weights and llama.tie_word_embeddings:  # as in Transformers, a stored head that differs is used
         config["tie_word_embeddings"] = torch.equal(weights[LM_HEAD], weights[EMBEDDING])
@@ -73,8 +75,12 @@ def upcycle(
     def bands(name: str) -> list[Weight]:
         return [Weight(_rewrite(name, weights, target).contiguous())]
 
-    entries = [encode(spec, fp8, partial(bands, spec.name)) for spec in expected_tensors(target)]
-    return write_folder(out, published(config, entries), folder, overwrite, f"upcycle {fingerprint(folder)} {config}")
+    entries = [
+        encode(spec, format if spec.kind == "projection" else PLAIN, partial(bands, spec.name))
+        for spec in expected_tensors(target)
+    ]
+    job = f"upcycle {fingerprint(folder)} {config}"
+    return write_folder(out, published(entries), {CONFIG: config}, folder, overwrite, job)
 
 
 def _read_config(fields: Mapping[str, Any]) -> PreTrainedConfig:
@@ -111,7 +117,7 @@ def _llama_tensors(llama: PreTrainedConfig, stores_head: bool) -> Iterator[Tenso
     shapes |= {"model.embed_tokens": table, "model.norm": (hidden,)}
     if stores_head or not llama.tie_word_embeddings:
         shapes["lm_head"] = table
-    return (TensorSpec(f"{name}.weight", shape, "bfloat16", "dense", "parameter") for name, shape in shapes.items())
+    return (TensorSpec(f"{name}.weight", shape, "bfloat16") for name, shape in shapes.items())
 
 
 def _deepseek_config(llama: PreTrainedConfig, experts: int, dense_layers: int) -> dict[str, Any]:
@@ -120,7 +126,7 @@ def _deepseek_config(llama: PreTrainedConfig, experts: int, dense_layers: int) -
     if not 0 <= dense_layers <= llama.num_hidden_layers:
         raise ConfigError(f"dense_layers is {dense_layers}, but must be from 0 to {llama.num_hidden_layers}")
     groups, key_width = llama.num_key_value_heads, llama.num_key_value_heads * llama.head_dim
-    expert_width = _round_up(llama.intermediate_size * _EXPERT_SHARE, DEFAULT_BLOCK[0])
+    expert_width = _round_up(llama.intermediate_size * _EXPERT_SHARE, BlockFp8().tile[0])
     frequencies, attention_factor = ROPE_INIT_FUNCTIONS.get(llama.rope_parameters["rope_type"], _plain_rope)(llama)
     wavelengths = frequencies.reciprocal().tolist() * groups
     return {name: getattr(llama, name) for name in _COPIED_FIELDS} | {

@@ -1,6 +1,7 @@
 """Read every byte of a checkpoint, and say what is wrong with it and how far it is from another."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +12,7 @@ import torch
 from torch import Tensor
 
 from modeling_deepseek_v3 import ops
-from modeling_deepseek_v3.checkpoint.reading import DTYPE_NAMES
-from modeling_deepseek_v3.checkpoint.tensors import SCALE_SUFFIX
+from modeling_deepseek_v3.checkpoint.tensors import DTYPES, TensorSpec
 from modeling_deepseek_v3.checkpoint.validation import Problem
 from modeling_deepseek_v3.errors import UnsupportedError
 
@@ -92,12 +92,12 @@ def verify(
         return Verification(len(ours.tensors), problems, None, [])
 
     shared, differences = _comparable(ours, theirs, problems), []
-    with progress_bar("Comparing", sum(ours.tensors[name].nbytes for name in shared)) as bar:
-        for name in shared:
-            difference = _compare(name, ours, theirs)
-            bar.update(ours.tensors[name].nbytes)
+    with progress_bar("Comparing", sum(spec.nbytes for spec in shared)) as bar:
+        for spec in shared:
+            difference = _compare(spec, ours, theirs)
+            bar.update(spec.nbytes)
             if not math.isfinite(difference.largest):
-                problems.append(Problem("non-finite", name, "holds NaN or infinity (in the other checkpoint)"))
+                problems.append(Problem("non-finite", spec.name, "holds NaN or infinity (in the other checkpoint)"))
             elif difference.largest:
                 differences.append(difference)
     differences.sort(key=lambda difference: -difference.relative)
@@ -109,7 +109,7 @@ def verify(
 
 def _value_problems(name: str, tensor: Pieces) -> Iterator[Problem]:
     finite = agree = True
-    if tensor.dtype in DTYPE_NAMES.values() and tensor.shape and tensor.nbytes:  # else reported from its header
+    if tensor.dtype in DTYPES and tensor.shape and tensor.nbytes:  # else reported from its header
         for rows in bands(range(tensor.parts[0].shape[0]), tensor.shape, 1):
             parts = [Pieces((part,)).read(rows.start, rows.stop) for part in tensor.parts]
             finite = finite and all(map(is_finite, parts))
@@ -124,10 +124,12 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
 
 
-def _comparable(ours: Checkpoint, theirs: Checkpoint, problems: list[Problem]) -> list[str]:
+def _comparable(ours: Checkpoint, theirs: Checkpoint, problems: list[Problem]) -> list[TensorSpec]:
     """The tensors that both hold in a sound state. Adds to `problems` why any other is left out."""
     faults = theirs.problems()
-    unsound = {problem.name.removesuffix(SCALE_SUFFIX) for problem in (*problems, *faults)}
+    unsound = {
+        re.sub(r"weight_\w+$", "weight", problem.name) for problem in (*problems, *faults)
+    }  # any part spoils all
     problems += [fault._replace(detail=f"{fault.detail} (in the other checkpoint)") for fault in faults]
     own, other = ({spec.name: spec.shape for spec in side.specs if spec.name not in unsound} for side in (ours, theirs))
     problems += [Problem("missing", name, "is only in the other checkpoint") for name in other if name not in own]
@@ -135,13 +137,15 @@ def _comparable(ours: Checkpoint, theirs: Checkpoint, problems: list[Problem]) -
     for name, shape in own.items():
         if other.get(name, shape) != shape:
             problems.append(Problem("misshapen", name, f"has shape {list(shape)}, the other's {list(other[name])}"))
-    return [name for name, shape in own.items() if other.get(name) == shape]
+    return [spec for spec in ours.specs if spec.name in own and other.get(spec.name) == spec.shape]
 
 
-def _compare(name: str, ours: Checkpoint, theirs: Checkpoint) -> Difference:
-    shape, measures = ours.tensors[name].shape, []
-    for rows in bands(range(shape[0]), shape, ours.fp8.block[0], shrink=4):  # FP32 is read several times over
-        actual, expected = (ops.dequantize(side.read(name, rows), torch.float32) for side in (ours, theirs))
+def _compare(spec: TensorSpec, ours: Checkpoint, theirs: Checkpoint) -> Difference:
+    name, shape, measures = spec.name, spec.shape, []
+    for rows in bands(
+        range(shape[0]), shape, ours.format_of(name).tile[0], shrink=4
+    ):  # FP32 is read several times over
+        actual, expected = (ops.dequantize(side.read(spec, rows), torch.float32) for side in (ours, theirs))
         error = actual.sub_(expected)
         measures.append(torch.stack([_largest(error), _largest(expected), error.norm(), expected.norm()]))
     by_band = torch.stack(measures).double()

@@ -1,10 +1,20 @@
 """DeepSeek-V3 for Transformers. Importing this package makes the Auto classes and `pipeline` use it."""
 
-import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .configuration import DeepseekV3Config
 from .errors import CheckpointError, ConfigError, DeepseekV3Error, PlacementError, UnsupportedError
+from .generation.speculation import DraftStatistics
+from .modeling import (
+    DeepseekV3ForCausalLM,
+    DeepseekV3ForSequenceClassification,
+    DeepseekV3ForTokenClassification,
+    DeepseekV3Model,
+)
+from .placement.plan import Placement
+from .placement.planner import plan_placement
+from .registration import register
+from .training.load import ExpertLoad, plot_expert_load, update_router_bias
 
 if TYPE_CHECKING:
     from .training.callback import RecipeCallback
@@ -16,6 +26,7 @@ __all__ = [
     "DeepseekV3Error",
     "DeepseekV3ForCausalLM",
     "DeepseekV3ForSequenceClassification",
+    "DeepseekV3ForTokenClassification",
     "DeepseekV3Model",
     "DraftStatistics",
     "ExpertLoad",
@@ -28,17 +39,7 @@ __all__ = [
     "update_router_bias",
 ]
 
-# Our command lives in this package and loads no model. Importing Transformers would add seconds to `--help`.
-if Path(sys.argv[0]).name not in ("deepseek-v3", "deepseek-v3.exe"):
-    from .configuration import DeepseekV3Config
-    from .generation.speculation import DraftStatistics
-    from .modeling import DeepseekV3ForCausalLM, DeepseekV3ForSequenceClassification, DeepseekV3Model
-    from .placement.plan import Placement
-    from .placement.planner import plan_placement
-    from .registration import register
-    from .training.load import ExpertLoad, plot_expert_load, update_router_bias
-
-    register()
+register()
 
 
 def __getattr__(name: str) -> Any:

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from .errors import ConfigError
+from .errors import require
 
-Block = tuple[int, int]
-DEFAULT_BLOCK: Block = (128, 128)
 MODEL_TYPES = ("deepseek_v3", "kimi_k2", "deepseek_v2")
 
 # What null means, for the fields where published configs use it.
@@ -68,25 +66,25 @@ class Architecture:
             name, value = field.name, getattr(self, field.name)
             if field.type is int:
                 least = 0 if name in _MAY_BE_ZERO or name == "qk_nope_head_dim" else 1
-                _require(type(value) is int and value >= least, name, value, f"an integer of at least {least}")
+                require(type(value) is int and value >= least, name, value, f"an integer of at least {least}")
             elif field.type is bool:
-                _require(type(value) is bool, name, value, "true or false")
+                require(type(value) is bool, name, value, "true or false")
             else:
-                _require(value in _CHOICES[name], name, value, f"one of {', '.join(_CHOICES[name])}")
-        _require(self.qk_rope_head_dim % 2 == 0, "qk_rope_head_dim", self.qk_rope_head_dim, "even")
+                require(value in _CHOICES[name], name, value, f"one of {', '.join(_CHOICES[name])}")
+        require(self.qk_rope_head_dim % 2 == 0, "qk_rope_head_dim", self.qk_rope_head_dim, "even")
         self._validate_routing()
 
     def _validate_routing(self) -> None:
         reachable = self.n_routed_experts
         if self.topk_method != "greedy" and self.n_group > 1:
             group_size, rest = divmod(self.n_routed_experts, self.n_group)
-            _require(not rest, "n_group", self.n_group, f"a divisor of n_routed_experts ({self.n_routed_experts})")
-            _require(self.topk_group <= self.n_group, "topk_group", self.topk_group, f"at most {self.n_group}")
+            require(not rest, "n_group", self.n_group, f"a divisor of n_routed_experts ({self.n_routed_experts})")
+            require(self.topk_group <= self.n_group, "topk_group", self.topk_group, f"at most {self.n_group}")
             if self.topk_method == "noaux_tc":
-                _require(group_size > 1, "n_group", self.n_group, "small enough for two experts a group")
+                require(group_size > 1, "n_group", self.n_group, "small enough for two experts a group")
             reachable = group_size * self.topk_group
         top_k = self.num_experts_per_tok
-        _require(top_k <= reachable, "num_experts_per_tok", top_k, f"at most the {reachable} experts within reach")
+        require(top_k <= reachable, "num_experts_per_tok", top_k, f"at most the {reachable} experts within reach")
 
     def is_moe(self, layer: int) -> bool:
         return layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
@@ -100,37 +98,6 @@ class Architecture:
         return self.topk_method == "noaux_tc"
 
 
-@dataclass(frozen=True)
-class Fp8Format:
-    """Block FP8, as a `quantization_config` describes it."""
-
-    block: Block = DEFAULT_BLOCK
-    ue8m0: bool = False
-
-    @classmethod
-    def from_dict(cls, quantization: Mapping[str, Any] | None) -> Self | None:
-        """Read a `quantization_config`. None if there is none, or if it names another method."""
-        if not quantization or quantization.get("quant_method") != "fp8":
-            return None
-        for name, allowed in {
-            "fmt": (None, "e4m3"),
-            "activation_scheme": (None, "dynamic"),
-            "scale_fmt": (None, "float", "ue8m0"),
-            "expert_dtype": (None, "fp8"),
-        }.items():
-            value = quantization.get(name)
-            _require(value in allowed, f"quantization_config.{name}", value, " or ".join(filter(None, allowed)))
-        block = quantization.get("weight_block_size", DEFAULT_BLOCK)
-        is_pair = isinstance(block, list | tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)
-        _require(is_pair, "quantization_config.weight_block_size", block, "two positive integers")
-        return cls((block[0], block[1]), quantization.get("scale_fmt") == "ue8m0")
-
-    def to_dict(self) -> dict[str, Any]:
-        """The `quantization_config` as DeepSeek writes it."""
-        published = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
-        return published | {"weight_block_size": list(self.block)} | ({"scale_fmt": "ue8m0"} if self.ue8m0 else {})
-
-
 def with_implied_routing(config: Mapping[str, Any]) -> dict[str, Any]:
     """V2's configs may leave out the routing fields that only V3 sets otherwise."""
     is_v2 = config.get("model_type") == "deepseek_v2"
@@ -140,21 +107,13 @@ def with_implied_routing(config: Mapping[str, Any]) -> dict[str, Any]:
 def published_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config under the published names, which Transformers 4 and 5 and inference servers all read."""
     fields = {name: value for name, value in config.items() if name not in ("head_dim", "qk_head_dim")}  # derived
-    if rope := dict(fields.pop("rope_parameters", None) or {}):
+    # Like Transformers, take `rope_scaling` over `rope_parameters`, and a base within either over `rope_theta`.
+    parameters = fields.pop("rope_parameters", None)
+    if rope := dict(fields.get("rope_scaling") or parameters or {}):
         if "rope_theta" in rope:
             fields["rope_theta"] = rope.pop("rope_theta")
         rope["type"] = rope.pop("rope_type", rope.get("type", "default"))
         fields["rope_scaling"] = None if rope["type"] == "default" else rope
-    if "dtype" in fields:
-        fields["torch_dtype"] = fields.pop("dtype")
+    if dtype := fields.pop("dtype", None):
+        fields["torch_dtype"] = dtype
     return fields
-
-
-def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, int]:
-    """One scale per block; the last block of either axis may be partial."""
-    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
-
-
-def _require(condition: bool, name: str, value: object, expected: str) -> None:
-    if not condition:
-        raise ConfigError(f"{name} is {value!r}, but must be {expected}")

@@ -10,9 +10,10 @@ from huggingface_hub.errors import StrictDataclassFieldValidationError
 from transformers.activations import ACT2FN
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from .architecture import MODEL_TYPES, Architecture, Fp8Format, published_fields, with_implied_routing
-from .checkpoint.remote_code import carry_over
+from .architecture import MODEL_TYPES, Architecture, published_fields, with_implied_routing
+from .auto_map import carry_over
 from .errors import ConfigError
+from .formats import Scheme
 
 _FLOAT_FIELDS = ("routed_scaling_factor", "rms_norm_eps", "initializer_range")
 _FLOAT_ROPE_FIELDS = ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
@@ -74,7 +75,7 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
 
     def check(self) -> None:
         """Refuse, by name, a field that the model cannot honour."""
-        _ = self.architecture, self.fp8
+        _ = self.architecture, self.scheme
         if self.hidden_act not in ACT2FN:
             raise ConfigError(f"hidden_act is {self.hidden_act!r}, which Transformers does not know")
         if not getattr(self, "is_causal", True):
@@ -118,8 +119,9 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
         return as_dict(getattr(self, "quantization_config", None))
 
     @property
-    def fp8(self) -> Fp8Format | None:
-        return Fp8Format.from_dict(self.quantization)
+    def scheme(self) -> Scheme | None:
+        """The formats that `quantization_config` states. None if it is for another library's quantizer."""
+        return Scheme.read(self.quantization)
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"model_type": self.model_type}

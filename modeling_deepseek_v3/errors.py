@@ -23,3 +23,8 @@ class UnsupportedError(DeepseekV3Error):
 
 class PlacementError(DeepseekV3Error):
     """A device map is incomplete, names something unknown, or does not fit."""
+
+
+def require(condition: object, field: str, value: object, expected: str) -> None:
+    if not condition:
+        raise ConfigError(f"{field} is {value!r}, but must be {expected}")

@@ -78,7 +78,6 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
 class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin):
     """The language model."""
 
-    _head_name = "lm_head.weight"
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: DeepseekV3Config) -> None:
@@ -138,10 +137,6 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
 class DeepseekV3ForSequenceClassification(GenericForSequenceClassification, DeepseekV3PreTrainedModel):
     """A linear head on each sequence's last token."""
 
-    _head_name = "score.weight"
-
 
 class DeepseekV3ForTokenClassification(GenericForTokenClassification, DeepseekV3PreTrainedModel):
     """A linear head on every token."""
-
-    _head_name = "score.weight"

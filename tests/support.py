@@ -6,9 +6,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from modeling_deepseek_v3.architecture import Architecture, Fp8Format
-from modeling_deepseek_v3.checkpoint.tensors import SCALE_SUFFIX, expected_tensors, layer_of
-from modeling_deepseek_v3.ops import reference
+from modeling_deepseek_v3.architecture import Architecture
+from modeling_deepseek_v3.checkpoint.tensors import expected_tensors, layer_of
+from modeling_deepseek_v3.formats import BlockFp8, Scheme
 
 # Widths are no multiples of 128, so that every FP8 matrix ends in a partial block.
 TINY = {
@@ -53,7 +53,7 @@ TINY = {
 def random_tensors(config, seed=0):
     """Activations stay near unit size, and routing spreads over the experts."""
     generator = torch.Generator().manual_seed(seed)
-    fp8 = Fp8Format.from_dict(config.get("quantization_config"))
+    format = Scheme.read(config.get("quantization_config")).format
     tensors = {}
     for spec in expected_tensors(Architecture.from_dict(config)):
         noise = torch.randn(spec.shape, generator=generator)
@@ -61,8 +61,8 @@ def random_tensors(config, seed=0):
             value = 0.1 * noise + ("norm" in spec.name)
         else:
             value = noise if spec.component == "embedding" else noise * spec.shape[1] ** -0.5
-        if fp8 and spec.kind == "projection":
-            tensors[spec.name], tensors[spec.name + SCALE_SUFFIX] = reference.quantize(value, fp8.block, fp8.ue8m0)
+        if format.is_packed and spec.kind == "projection":
+            tensors[spec.name], tensors[spec.name + "_scale_inv"] = format.quantize(value)
         else:
             tensors[spec.name] = value.to(getattr(torch, spec.dtype))
     return tensors
@@ -70,7 +70,7 @@ def random_tensors(config, seed=0):
 
 def write_checkpoint(folder, fp8=True, seed=0, edit=None, **fields):
     """Two shards, an index and a config. `edit(tensors)` may damage the tensors first."""
-    config = TINY | ({"quantization_config": Fp8Format().to_dict()} if fp8 else {}) | fields
+    config = TINY | ({"quantization_config": BlockFp8().to_entry()} if fp8 else {}) | fields
     tensors = random_tensors(config, seed)
     if edit:
         edit(tensors)
@@ -85,15 +85,21 @@ def write_checkpoint(folder, fp8=True, seed=0, edit=None, **fields):
     return folder
 
 
+def edit_config(folder, **fields):
+    config = json.loads((folder / "config.json").read_text()) | fields
+    (folder / "config.json").write_text(json.dumps({name: value for name, value in config.items() if value is not ...}))
+    return folder
+
+
 def read_tensors(folder):
     return {name: tensor for path in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(path).items()}
 
 
 def dequantized(tensors, block=(128, 128)):
     """FP32 tensors without scales, computed without the code under test."""
-    plain = {name: tensor.float() for name, tensor in tensors.items() if not name.endswith(SCALE_SUFFIX)}
+    plain = {name: tensor.float() for name, tensor in tensors.items() if not name.endswith("_scale_inv")}
     for name, weight in plain.items():
-        if (scale := tensors.get(name + SCALE_SUFFIX)) is not None:
+        if (scale := tensors.get(name + "_scale_inv")) is not None:
             weight *= torch.kron(scale, torch.ones(block))[: weight.shape[0], : weight.shape[1]]
     return plain
 

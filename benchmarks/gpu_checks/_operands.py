@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from modeling_deepseek_v3.ops import KeyMask, LowRank, SwiGLU, Weight, reference
+from modeling_deepseek_v3.formats import BlockFp8
+from modeling_deepseek_v3.ops import KeyMask, LowRank, SwiGLU, Weight
 
 from . import Card
 
@@ -33,8 +34,8 @@ def weight(card: Card, rows: int, columns: int, fp8: bool = True, rank: int = 0,
     adapters = (LowRank(a, b, 0.3),) if rank else ()
     if not fp8:
         return Weight(matrix, adapters=adapters)
-    codes, scale = reference.quantize(matrix, (128, 128))
-    return Weight(codes, scale * (0.5 + torch.rand_like(scale)), ue8m0=ue8m0, adapters=adapters)
+    codes, scale = BlockFp8().quantize(matrix)
+    return Weight(codes, (scale * (0.5 + torch.rand_like(scale)),), BlockFp8(ue8m0=ue8m0), adapters=adapters)
 
 
 def feed_forward(card: Card, **options: int) -> SwiGLU:

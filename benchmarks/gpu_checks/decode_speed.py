@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks import measure
 from modeling_deepseek_v3 import ops
-from modeling_deepseek_v3.checkpoint.tensors import SCALE_SUFFIX
+from modeling_deepseek_v3.formats import BlockFp8
 
 from . import Card, Row
 
@@ -54,8 +54,8 @@ def _as_stock(card: Card, model: Any) -> Any:
     ours = model.state_dict()
 
     def plain(name: str) -> Tensor:
-        scale = ours.get(name + SCALE_SUFFIX)
-        return ours[name] if scale is None else ops.dequantize(ops.Weight(ours[name], scale), card.dtype)
+        scale = ours.get(name + "_scale_inv")
+        return ours[name] if scale is None else ops.dequantize(ops.Weight(ours[name], (scale,), BlockFp8()), card.dtype)
 
     for name, tensor in stock.state_dict().items():
         experts, _, fused = name.rpartition(".")

@@ -46,7 +46,7 @@ def check_capture(card: Card) -> Iterator[Row]:
         yield compare("static cache", 2, 16, cache_implementation="static")
         yield compare("several queries", 1, 16, prompt_lookup_num_tokens=3)
         for expert in model.model.layers[1].mlp.experts:
-            expert.up_proj.set_weight(expert.gate_proj.weight.clone(), expert.gate_proj.weight_scale_inv.clone())
+            expert.up_proj.set_weight(expert.gate_proj.operand()._replace(data=expert.gate_proj.weight.clone()))
         yield compare("after new weights", 1, 16)
 
 

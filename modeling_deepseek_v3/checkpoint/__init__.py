@@ -1,1 +1,1 @@
-"""Checkpoints in the published layout. `tensors`, `reading` and `validation` import without PyTorch."""
+"""Checkpoints in the published layout. PyTorch is imported only to read or write values."""

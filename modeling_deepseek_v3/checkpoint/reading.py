@@ -14,25 +14,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from .tensors import DTYPES
 from .validation import Problem, refuse
 
 if TYPE_CHECKING:
     import torch
 
-DTYPE_NAMES = {
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E8M0": "float8_e8m0fnu",
-    "BF16": "bfloat16",
-    "F16": "float16",
-    "F32": "float32",
-    "F64": "float64",
-    "U8": "uint8",
-    "I8": "int8",
-    "I16": "int16",
-    "I32": "int32",
-    "I64": "int64",
-}
+_DTYPE_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 _LINUX_MAP_NORESERVE = 0x4000
 
 
@@ -98,6 +86,6 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     shard, tensors = Shard(path), {}
     for name, entry in header.items():
         start, end = entry["data_offsets"]
-        dtype = DTYPE_NAMES.get(entry["dtype"], entry["dtype"])
+        dtype = _DTYPE_NAMES.get(entry["dtype"], entry["dtype"])
         tensors[name] = StoredTensor(shard, 8 + header_size + start, end - start, tuple(entry["shape"]), dtype)
     return tensors

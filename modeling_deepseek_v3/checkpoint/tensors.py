@@ -2,18 +2,29 @@
 
 import math
 import re
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
-from ..architecture import Architecture, Fp8Format, scale_shape
+from ..architecture import Architecture
+from ..formats import Format
 
-FP8 = "float8_e4m3fn"
-SCALE_SUFFIX = "_scale_inv"
 EMBEDDING, LM_HEAD, SCORE_HEAD = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
-ITEM_SIZES = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+HEADS = (LM_HEAD, SCORE_HEAD, "score.bias")
+MTP_TABLES = ("embed_tokens", "shared_head.head")  # an MTP layer's own copies of the embedding and the head
+# By PyTorch's name for a dtype: that of safetensors, and its bytes.
+DTYPES = {
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
+    "bfloat16": ("BF16", 2),
+    "bool": ("BOOL", 1),
+    **{f"float{bits}": (f"F{bits}", bits // 8) for bits in (16, 32, 64)},
+    **{f"int{bits}": (f"I{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (f"U{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+}
 
 Component = Literal["embedding", "attention", "dense", "router", "shared_experts", "routed_experts", "norm", "head"]
-# "projection" is what DeepSeek stores as FP8. "scale" and "router_bias" are always FP32, and are not parameters.
+# Only a "projection" may be packed, and a "scale" is any further part of one. The last two are not parameters.
 Kind = Literal["projection", "parameter", "scale", "router_bias"]
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -23,12 +34,12 @@ class TensorSpec(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
-    component: Component
-    kind: Kind
+    component: Component = "dense"
+    kind: Kind = "parameter"
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+        return math.prod(self.shape) * DTYPES[self.dtype][1]
 
 
 def layer_of(name: str) -> int | None:
@@ -36,21 +47,38 @@ def layer_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def is_projection(name: str) -> bool:
-    """Whether a tensor is of the kind "projection", by its name alone."""
-    return name.endswith(("_proj.weight", "_proj_with_mqa.weight")) and not name.endswith(".eh_proj.weight")
+def owner_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def dtype_of(tensor: Any) -> str:
+    """Of a tensor, or of the description of one."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def is_projection(module: str) -> bool:
+    """Whether a module's matrix is of the kind "projection", by its name alone."""
+    return module.endswith(("_proj", "_proj_with_mqa")) and not module.endswith(".eh_proj")
 
 
 def expected_tensors(
-    architecture: Architecture, fp8: Fp8Format | None = None, dtype: str = "bfloat16"
+    architecture: Architecture, format_of: Callable[[str], Format] | None = None, dtype: str = "bfloat16"
 ) -> Iterator[TensorSpec]:
-    """The tensors of a causal language model with its MTP layers, in model order. A scale follows its weight."""
+    """The tensors of a causal language model with its MTP layers, in model order. Projections are plain by default."""
     for name, shape, component, kind in _model(architecture):
-        if kind == "projection" and fp8:
-            yield TensorSpec(name, shape, FP8, component, kind)
-            yield TensorSpec(name + SCALE_SUFFIX, scale_shape(shape, fp8.block), "float32", component, "scale")
-        else:
-            yield TensorSpec(name, shape, "float32" if kind == "router_bias" else dtype, component, kind)
+        spec = TensorSpec(name, shape, "float32" if kind == "router_bias" else dtype, component, kind)
+        yield from stored_as(spec, format_of(owner_of(name))) if format_of and kind == "projection" else [spec]
+
+
+def stored_as(spec: TensorSpec, format: Format) -> list[TensorSpec]:
+    """The tensors that hold a plain matrix in `format`."""
+    if not format.is_packed:
+        return [spec]
+    module, parts = owner_of(spec.name), format.parts(spec.shape, spec.dtype)
+    return [
+        TensorSpec(f"{module}.{part.key}", part.shape, part.dtype, spec.component, "scale" if place else spec.kind)
+        for place, part in enumerate(parts)
+    ]
 
 
 _Entries = Iterator[tuple[str, tuple[int, ...], Component, Kind]]

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
-from ..architecture import Architecture, Block, scale_shape
+from ..architecture import Architecture
 from ..errors import CheckpointError
-from .tensors import FP8, ITEM_SIZES, SCALE_SUFFIX, TensorSpec, layer_of
+from ..formats import FLOAT_DTYPES, METHODS, PLAIN, Format
+from .tensors import TensorSpec, dtype_of, layer_of, owner_of
 
-_PLAIN_DTYPES = ITEM_SIZES.keys() - {FP8}
-_SCALE_DTYPES = _PLAIN_DTYPES | {"float8_e8m0fnu"}
 _PROBLEMS_SHOWN = 3
 
 
@@ -17,7 +17,7 @@ class Described(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
-    def dtype(self) -> str: ...
+    def dtype(self) -> object: ...
 
 
 Stored = TypeVar("Stored", bound=Described)
@@ -47,29 +47,44 @@ def with_stored_mtp(architecture: Architecture, names: Iterable[str]) -> Archite
     return replace(architecture, num_nextn_predict_layers=depth)
 
 
-def find_problems(expected: Iterable[TensorSpec], stored: Mapping[str, Described], block: Block) -> Iterator[Problem]:
-    """`expected` lists no scales: each projection may be stored as FP8 with its scale, or plainly without."""
-    known = set()
+def stored_format(module: str, stored: Mapping[str, Described], stated: Format) -> Format:
+    """That of a projection. The files decide, since a config may be stale; it tells only what they cannot."""
+    for format in (stated, *METHODS.values()):
+        first = stored.get(f"{module}.{format.keys[0]}")
+        if format.is_packed and first is not None and dtype_of(first) == _first_dtype(format):
+            return format
+    return PLAIN
+
+
+def find_problems(expected: Iterable[TensorSpec], stored: Mapping[str, Described], stated: Format) -> Iterator[Problem]:
+    """`expected` lists plain tensors. Each projection among them may be stored in any format."""
+    known, plain, absent = set[str](), set[str](), set[str]()
     for spec in expected:
-        known.add(spec.name)
-        tensor = stored.get(spec.name)
-        if tensor is None:
-            known.add(spec.name + SCALE_SUFFIX)
-            yield Problem("missing", spec.name, "is missing")
-            continue
-        if tensor.shape != spec.shape:
-            yield _misshapen(spec.name, tensor, spec.shape, "the config")
-        if tensor.dtype == FP8 and spec.kind == "projection":
-            known.add(spec.name + SCALE_SUFFIX)
-            yield from _scale_problems(spec, stored, block)
-        elif tensor.dtype not in _PLAIN_DTYPES:
-            yield Problem("dtype", spec.name, f"cannot be read as {tensor.dtype}")
+        module = owner_of(spec.name)
+        format = stored_format(module, stored, stated) if spec.kind == "projection" else PLAIN
+        if format.is_packed:
+            parts = [
+                (f"{module}.{key}", shape, (dtype, *others)) for key, shape, dtype, others in format.parts(spec.shape)
+            ]
+        else:
+            parts = [(spec.name, spec.shape, (spec.dtype, *FLOAT_DTYPES))]
+            (plain if spec.name in stored else absent).add(spec.name)
+        for name, shape, dtypes in parts:
+            known.add(name)
+            if (tensor := stored.get(name)) is None:
+                yield Problem("missing", name, "is missing")
+                continue
+            if tensor.shape != shape:
+                yield Problem("misshapen", name, f"has shape {list(tensor.shape)}, but the config needs {list(shape)}")
+            if dtype_of(tensor) not in dtypes:
+                yield Problem("dtype", name, f"cannot be read as {tensor.dtype}")
     for name in stored:
+        matrix = name.rpartition(".weight_")[0] + ".weight"
         # Frequencies follow from the config. Kimi-K2 stores some all the same, of the wrong length.
-        if name in known or name.endswith("rotary_emb.inv_freq"):
+        if name in known or matrix in absent or name.endswith("rotary_emb.inv_freq"):
             continue
-        if name.removesuffix(SCALE_SUFFIX) in known:
-            yield Problem("extra", name, "scales a weight that is not FP8")
+        if matrix in plain:
+            yield Problem("extra", name, "scales a weight that is not quantized")
         else:
             yield Problem("extra", name, "has no place in the model that the config describes")
 
@@ -80,16 +95,6 @@ def refuse(problems: Iterable[Problem], source: object) -> None:
         raise CheckpointError(f"{source}: {'; '.join(map(str, found[:_PROBLEMS_SHOWN]))}{more}")
 
 
-def _scale_problems(spec: TensorSpec, stored: Mapping[str, Described], block: Block) -> Iterator[Problem]:
-    name, shape = spec.name + SCALE_SUFFIX, scale_shape(spec.shape, block)
-    scale = stored.get(name)
-    if scale is None:
-        yield Problem("missing", name, "is missing, and its FP8 weight means nothing without it")
-    elif scale.shape != shape:
-        yield _misshapen(name, scale, shape, f"weight_block_size {list(block)}")
-    elif scale.dtype not in _SCALE_DTYPES:
-        yield Problem("dtype", name, f"cannot be read as {scale.dtype}")
-
-
-def _misshapen(name: str, tensor: Described, shape: tuple[int, ...], reason: str) -> Problem:
-    return Problem("misshapen", name, f"has shape {list(tensor.shape)}, but {reason} needs {list(shape)}")
+@cache
+def _first_dtype(format: Format) -> str:
+    return format.parts(format.tile)[0].dtype

@@ -1,19 +1,16 @@
-"""Save a model that is spread over ranks. Rank 0 writes, and holds one file's tensors at a time."""
+"""Bring the tensors of a model that is spread over ranks to rank 0, which saves them one at a time."""
 
-import json
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..checkpoint.saving import staged
+from ..errors import CheckpointError
+
+T = TypeVar("T")
 
 
 class Collector:
@@ -46,34 +43,27 @@ class Collector:
                 collected[name] = tensor.detach().to("cpu", copy=True)  # safetensors refuses shared memory
         return collected
 
+    def serve_rank_0(self, work: Callable[[Mapping[str, Tensor], Callable[[str], Tensor]], T]) -> T | None:
+        """Rank 0 runs `work(placeholders, fetch)`. The others send what it fetches, and end or fail when it does."""
+        if dist.get_rank():
+            while isinstance(message := self._hear_rank_0(), str):
+                self.collect([message])
+            if message:
+                raise message
+            return None
+        failure = None
+        try:
+            return work(self.placeholders, lambda name: self.collect([self._hear_rank_0(name)])[name])
+        except BaseException as error:
+            failure = CheckpointError(f"Rank 0 could not save: {error!r}")
+            raise
+        finally:
+            self._hear_rank_0(failure)
 
-def save_model(
-    model: Any, tensors: Mapping[str, Tensor], folder: Path, max_shard_size: int | str, variant: str | None
-) -> None:
-    collector, tag = Collector(tensors, model.device), f".{variant}" if variant else ""
-    split = split_torch_state_dict_into_shards(
-        collector.placeholders, filename_pattern=f"model{tag}{{suffix}}.safetensors", max_shard_size=max_shard_size
-    )
-    with staged(folder, variant) if dist.get_rank() == 0 else nullcontext() as scratch:
-        for file, names in split.filename_to_tensors.items():
-            shard = collector.collect(names)
-            if scratch:
-                save_file(shard, scratch / file, {"format": "pt"})
-            del shard
-        if scratch:
-            if split.is_sharded:
-                index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-                (scratch / f"model.safetensors.index{tag}.json").write_text(json.dumps(index, indent=2, sort_keys=True))
-            model._describe_fp8(collector.placeholders)
-            _save_configs(model, scratch)
-    dist.barrier()
-
-
-def _save_configs(model: Any, folder: Path) -> None:
-    model.config.dtype, model.config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
-    model.config.save_pretrained(folder)
-    if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+    def _hear_rank_0(self, message: Any = None) -> Any:
+        messages = [message]
+        dist.broadcast_object_list(messages, 0, device=self.device)
+        return messages[0]
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -82,7 +72,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _whole(tensor: DTensor) -> Tensor:
-    if tensor.dtype != torch.float8_e4m3fn:
+    if tensor.itemsize > 1:
         return tensor.full_tensor()
     layout = tensor.device_mesh, tensor.placements
     codes = DTensor.from_local(_bytes(tensor.to_local()), *layout, shape=tensor.shape, stride=tensor.stride())

@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor
 from transformers import DistributedConfig
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
-from ..checkpoint.mtp import TABLES
+from ..checkpoint.tensors import MTP_TABLES
 from ..errors import UnsupportedError
+from ..layers.linear import packed_keys
 from ..layers.moe import DeepseekV3MoE
 from ..layers.mtp import SharedHead
 from .exchange import Exchange, ParallelMixture
@@ -43,8 +44,8 @@ class Sharding:
 
     def distribute_layer(self, layer: Any) -> None:
         """Keep this rank's part of a loaded layer, on its device."""
-        if self.exchange and any(parameter.dtype == torch.float8_e4m3fn for parameter in layer.parameters()):
-            # FP8 has no gradients or optimizer state to share out. Kept whole, it needs no gather at every token.
+        if self.exchange and any(map(packed_keys, layer.modules())):
+            # Packed weights have no gradients or optimizer state to share out. Kept whole, they need no gather.
             self.shards_weights = False
         if isinstance(layer.mlp, ParallelMixture):
             self._hold(layer.mlp.experts, differs_by_rank=True)
@@ -56,7 +57,7 @@ class Sharding:
 
     def distribute_mtp(self, layer: Any, is_new: bool) -> None:
         tables = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-        for name, table in zip(TABLES, tables, strict=True):
+        for name, table in zip(MTP_TABLES, tables, strict=True):
             if table is not None and layer.get_submodule(name).weight is table.weight:
                 layer.set_submodule(name, Borrowed(table))
         if is_new:
@@ -184,5 +185,5 @@ def _parts(layer: nn.Module) -> list[nn.Module]:
 
 
 def _held_slots(unit: nn.Module) -> list[Slot]:
-    """FP8 codes never take a gradient, so they stay plain tensors."""
-    return [slot for slot in plain_slots(unit) if slot.get().dtype != torch.float8_e4m3fn]
+    """Packed weights never take a gradient, so they stay plain tensors."""
+    return [slot for slot in plain_slots(unit) if slot.name not in packed_keys(slot.module)]

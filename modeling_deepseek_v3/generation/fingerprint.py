@@ -48,8 +48,8 @@ def fingerprint(model: Any) -> list[object] | None:
 def _visit(module: nn.Module, add: Callable[[object], None], note: Callable[[Tensor | None], None]) -> None:
     if weights := _fused_weights(module):
         for weight in weights:
-            add((weight.block, weight.ue8m0, *((low.scaling, low.dropout) for low in weight.adapters)))
-            for tensor in (weight.scale, *weight.tensors()):
+            add((weight.format, *((low.scaling, low.dropout) for low in weight.adapters)))
+            for tensor in (*weight.scales, *weight.tensors()):
                 note(tensor)
             if any(low.dropout for low in weight.adapters):
                 raise _CannotCapture
@@ -57,8 +57,8 @@ def _visit(module: nn.Module, add: Callable[[object], None], note: Callable[[Ten
     if not _runs_only_known_code(module) or module.training or getattr(module, "depends_on_length", False):
         raise _CannotCapture
     add((type(module), type(module).forward, _settings(module)))
-    for tensor in (*module._parameters.values(), *module._buffers.values()):
-        note(tensor)
+    for own in (*module._parameters.values(), *module._buffers.values()):
+        note(own)
     for child in module._modules.values():
         # The host must pick the tokens of an expert that no kernel can stand in for.
         if child is None or (isinstance(module, Experts) and swiglu_of(child) is None):

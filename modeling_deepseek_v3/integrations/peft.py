@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from ..errors import CheckpointError, UnsupportedError
-from ..layers.linear import Linear
+from ..layers.linear import Linear, packed_keys
 from ..training.adapters import split_fused_experts
 from ..training.routing import find_trunk
 from . import peft_biases
@@ -76,7 +76,7 @@ def _prepare_config(original: Original, config: Any, model: Any, conversions: An
         resolve_targets(config, model)
         if Linear not in (config._custom_modules or ()):
             config._register_custom_module({Linear: LoraLinear})
-    elif model.config.fp8 and config.peft_type not in _FP8_METHODS:
+    elif any(map(packed_keys, model.modules())) and config.peft_type not in _FP8_METHODS:
         raise UnsupportedError(f"{type(config).__name__} needs a base that is not FP8; LoraConfig does not")
 
 

@@ -19,7 +19,7 @@ _FP8_VARIANTS = ((), ("alora_invocation_tokens",))
 
 
 class LoraLinear(lora.Linear):
-    _unmerged: tuple[Tensor, Tensor] | None = None  # the codes and scales that a merge replaced
+    _unmerged: ops.Weight | None = None  # the packed matrix that a merge replaced
 
     def operand(self) -> ops.Weight | None:
         """What `forward` computes, if a kernel can. It reads the state afresh, avoiding nn.Module.__getattr__."""
@@ -42,7 +42,7 @@ class LoraLinear(lora.Linear):
 
     @property
     def is_fp8(self) -> bool:
-        return self.get_base_layer().weight_scale_inv is not None or self._unmerged is not None
+        return self.get_base_layer().format.is_packed or self._unmerged is not None
 
     @property
     def lora_variants(self) -> dict[tuple[str, ...], Any]:
@@ -57,10 +57,10 @@ class LoraLinear(lora.Linear):
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """An FP8 base becomes a plain matrix: most of a fine-tune is smaller than the step between two codes."""
         base = self.get_base_layer()
-        if base.weight_scale_inv is None:
+        if not base.format.is_packed:
             super().merge(safe_merge, adapter_names)
             return
-        self._unmerged = base.weight.data, base.weight_scale_inv
+        self._unmerged = ops.Weight.of(base.format, [part.detach() for part in base.operand().parts])
         _freeze_plain(base, ops.dequantize(base.operand(), torch.float32))
         try:
             super().merge(safe_merge, adapter_names)
@@ -77,12 +77,12 @@ class LoraLinear(lora.Linear):
         """DoRA's merge asks for this. peft would unmerge to find it, and meet the codes."""
         if self._unmerged is None:
             return super()._unmerged_base_weight(safe_merge)
-        return nullcontext(ops.dequantize(ops.Weight(*self._unmerged, self.get_base_layer().fp8.block), torch.float32))
+        return nullcontext(ops.dequantize(self._unmerged, torch.float32))
 
     def _restore_codes(self) -> None:
         if self._unmerged is not None:
             base = self.get_base_layer()
-            base.set_weight(*(tensor.to(base.weight.device) for tensor in self._unmerged), base.fp8)
+            base.set_weight(self._unmerged.to(base.weight.device))
             self._unmerged = None
 
 
@@ -116,7 +116,7 @@ def _row_norms(module: LoraLinear, name: str) -> Tensor:
 
 
 def _freeze_plain(base: Any, matrix: Tensor) -> None:
-    base.set_weight(matrix, None, base.fp8)
+    base.set_weight(ops.Weight(matrix))
     base.weight.requires_grad_(False)
 
 

@@ -112,14 +112,7 @@ def _worth_streaming(x: Tensor, indices: Tensor, on_cpu: Fused) -> list[int]:
 
 
 def _copies(experts: Iterable[tuple[int, ops.SwiGLU]], device: torch.device) -> Iterator[tuple[int, ops.SwiGLU]]:
-    def copy(weight: ops.Weight) -> ops.Weight:
-        return weight._replace(
-            data=weight.data.to(device),
-            scale=None if weight.scale is None else weight.scale.to(device),
-            adapters=tuple(low._replace(a=low.a.to(device), b=low.b.to(device)) for low in weight.adapters),
-        )
-
-    return ((index, ops.SwiGLU(*map(copy, weights))) for index, weights in experts)
+    return ((index, ops.SwiGLU(*(weight.to(device) for weight in weights))) for index, weights in experts)
 
 
 def _call_in_place(expert: nn.Module, rows: Tensor) -> Tensor:

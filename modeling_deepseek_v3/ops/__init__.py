@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..architecture import Block
+from ..formats import Format
 from . import autograd, reference
 from .backends import backend
 from .operands import KeyMask, LowRank, Routing, Slots, SwiGLU, Weight
@@ -29,6 +29,7 @@ __all__ = [
     "latent_attention",
     "linear",
     "quantize",
+    "repack",
     "rms_norm",
     "rope_and_store",
     "route",
@@ -39,12 +40,21 @@ __all__ = [
 _EXPANDED_ELEMENTS = 2**26
 
 
-def quantize(matrix: Tensor, block: Block, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
-    return backend(matrix).quantize(matrix.detach(), block, ue8m0)
+def quantize(matrix: Tensor, format: Format) -> Weight:
+    return backend(matrix).quantize(matrix.detach(), format)
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    return (reference if weight.scale is None else backend(weight.scale)).dequantize(weight, dtype)
+    return backend(weight.data, dtype).dequantize(weight, dtype)
+
+
+def repack(weight: Weight, format: Format, dtype: torch.dtype) -> Weight:
+    """The matrix in `format`, or as `dtype` if that is plain. What is stored so already keeps its bits."""
+    if not format.is_packed:
+        return Weight(dequantize(weight, dtype))
+    if format == weight.format:
+        return weight
+    return quantize(dequantize(weight, torch.float32) if weight.format.is_packed else weight.data, format)
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
@@ -91,7 +101,7 @@ def latent_attention(
     """Attention over a latent history, in whichever of its two forms costs less."""
     batch, queries, heads, width = query.shape
     _, keys, rank = latents.shape
-    up_width = up.data.shape[0] // heads
+    up_width = up.shape[0] // heads
     trains = _trains([up], query, latents, rope_keys)
     # Multiplications per head: each form applies `up` on one side, then works on every query-key pair.
     absorbed_cost = queries * up_width * rank + queries * keys * (2 * rank + rope_keys.shape[-1])
@@ -100,14 +110,14 @@ def latent_attention(
         chosen = backend(query) if mask.custom is None else reference
         return chosen.absorbed_attention(query, latents, rope_keys, up, mask, scale)
 
-    aligned = up.block[0] // math.gcd(up.block[0], up_width)  # this many heads end on the edge of a block
+    aligned = math.lcm(up.format.tile[0], up_width) // up_width  # this many heads end on the edge of a tile
     step = max(1, _EXPANDED_ELEMENTS // (batch * keys * up_width * aligned)) * aligned
     if step >= heads or trains or mask.custom is not None:
         return expanded_attention(query, linear(latents, up).unflatten(-1, (heads, -1)), rope_keys, mask, scale)
     output = query.new_empty(batch, queries, heads, up_width - width + rope_keys.shape[-1])
     for first in range(0, heads, step):
         some = slice(first, first + step)
-        expanded = linear(latents, up.rows(some.start * up_width, some.stop * up_width)).unflatten(-1, (-1, up_width))
+        expanded = linear(latents, up.rows(first * up_width, some.stop * up_width)).unflatten(-1, (-1, up_width))
         output[:, :, some] = expanded_attention(query[:, :, some], expanded, rope_keys, mask, scale)
     return output
 

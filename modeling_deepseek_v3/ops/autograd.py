@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..errors import UnsupportedError
 from . import reference
 from .backends import backend
 from .operands import LowRank, SwiGLU, Weight
@@ -19,9 +20,9 @@ from .operands import LowRank, SwiGLU, Weight
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
     """Adapters compute in the dtype of `x`, as under autocast: widening `x` would cost more than their products."""
-    x, base = _autocast(x), weight._replace(adapters=())
+    x, base = _autocast(x), _base_of(weight)
     # Frozen plain weights take the CPU kernels too: PyTorch's 16-bit products crawl without instructions for them.
-    if base.scale is None and (base.data.requires_grad or not x.is_cpu or torch.compiler.is_compiling()):
+    if not base.format.is_packed and (base.data.requires_grad or not x.is_cpu or torch.compiler.is_compiling()):
         output = reference.linear(x, base)
     else:
         output = _FrozenLinear.apply(x, base._replace(bias=None))
@@ -57,7 +58,7 @@ def _grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor) ->
     bases: dict[tuple, dict[int, Weight]] = defaultdict(dict)
     adapters: dict[tuple, dict[int, LowRank]] = defaultdict(dict)
     for group, weight in weights.items():
-        bases[weight.data.dtype, weight.block][group] = weight._replace(adapters=())
+        bases[weight.data.dtype, weight.format][group] = _base_of(weight)
         for slot, adapter in enumerate(weight.adapters):
             adapters[adapter.scaling, adapter.dropout, slot, len(adapter.a), adapter.a.dtype][group] = adapter
 
@@ -155,3 +156,12 @@ class _Combine(torch.autograd.Function):
 def _autocast(x: Tensor) -> Tensor:
     device = x.device.type
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def _base_of(weight: Weight) -> Weight:
+    if weight.format.is_packed and weight.data.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"A weight stored as {weight.format} has requires_grad=True, but cannot be trained: add a LoRA adapter, or "
+            "load the model with quantization_config=FineGrainedFP8Config(dequantize=True)"
+        )
+    return weight._replace(adapters=())

@@ -9,7 +9,8 @@ from . import kernels, reference, traced
 from .operands import FLOATS
 
 
-def backend(x: Tensor) -> ModuleType:
-    if type(x) not in (Tensor, torch.nn.Parameter) or x.dtype not in FLOATS:
+def backend(x: Tensor, dtype: torch.dtype | None = None) -> ModuleType:
+    """For results in the dtype of `x`, unless another is given."""
+    if type(x) not in (Tensor, torch.nn.Parameter) or (dtype or x.dtype) not in FLOATS:
         return reference
     return traced if torch.compiler.is_compiling() else kernels.for_device(x.device)

@@ -4,13 +4,13 @@ Shape legend, for the whole package: B sequences, Q queries, S keys, T tokens, D
 N no-position width of a head, P rotary width, V value width, E experts, K experts per token.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..architecture import DEFAULT_BLOCK, Block
+from ..formats import PLAIN, Format
 
 # What kernels take as activations and as plain weights.
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -26,14 +26,32 @@ class LowRank(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """An affine map. With a `scale`, `data` holds e4m3 codes and the matrix is code × the scale of its block."""
+    """An affine map, whose (out, in) matrix is stored in `format`."""
 
-    data: Tensor  # (out, in)
-    scale: Tensor | None = None  # FP32, one per block
-    block: Block = DEFAULT_BLOCK
-    ue8m0: bool = False  # where activations are quantized, their scales are powers of two
+    data: Tensor  # the format's first part
+    scales: tuple[Tensor, ...] = ()  # its others
+    format: Format = PLAIN
     bias: Tensor | None = None
     adapters: tuple[LowRank, ...] = ()
+
+    @classmethod
+    def of(cls, format: Format, parts: Sequence[Tensor]) -> "Weight":
+        return cls(parts[0], tuple(parts[1:]), format)
+
+    @classmethod
+    def read(cls, format: Format, stored: Sequence[Tensor]) -> "Weight":
+        """From parts as a file has them, whose scales may be of another dtype than kernels take."""
+        data, *scales = stored
+        parts = format.parts(format.shape_of(data.shape))[1:]
+        return cls(data, tuple(x.to(getattr(torch, part.dtype)) for x, part in zip(scales, parts, strict=True)), format)
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.data, *self.scales
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.format.shape_of(self.data.shape)
 
     def tensors(self) -> Iterator[Tensor]:
         """Those that can take a gradient."""
@@ -45,13 +63,23 @@ class Weight(NamedTuple):
             yield adapter.b
 
     def rows(self, start: int, stop: int) -> "Weight":
-        """A view of some outputs. For FP8, `start` must begin a block."""
-        height = self.block[0]
-        return self._replace(
-            data=self.data[start:stop],
-            scale=None if self.scale is None else self.scale[start // height : -(-stop // height)],
+        """A view of some outputs. `start` must begin one of the format's tiles."""
+        return self.window(range(start, stop), range(self.shape[1]))._replace(
             bias=None if self.bias is None else self.bias[start:stop],
             adapters=tuple(adapter._replace(b=adapter.b[start:stop]) for adapter in self.adapters),
+        )
+
+    def window(self, rows: range, columns: range) -> "Weight":
+        """A view of the bare matrix, from the corner of a tile."""
+        windows = self.format.windows(rows, columns)
+        return Weight.of(self.format, [part[window] for part, window in zip(self.parts, windows, strict=True)])
+
+    def to(self, device: torch.device | str) -> "Weight":
+        return self._replace(
+            data=self.data.to(device),
+            scales=tuple(part.to(device) for part in self.scales),
+            bias=None if self.bias is None else self.bias.to(device),
+            adapters=tuple(low._replace(a=low.a.to(device), b=low.b.to(device)) for low in self.adapters),
         )
 
 

@@ -7,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..architecture import Block, scale_shape
+from ..formats import Format
 from .operands import KeyMask, Routing, Slots, SwiGLU, Weight
 
-FP8_MAX = 448.0
-UE8M0_LEAST_AMAX = 1e-4
 Dequantize = Callable[[Weight, torch.dtype], Tensor]
 Linear = Callable[[Tensor, Weight], Tensor]
 
@@ -19,30 +17,13 @@ Linear = Callable[[Tensor, Weight], Tensor]
 _QUERIES_PER_MASK = 1024
 
 
-def quantize(matrix: Tensor, block: Block, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
-    """Codes and scales of a matrix: each block's largest magnitude maps to the largest e4m3 value."""
-    (rows, columns), (grid_rows, grid_columns) = matrix.shape, scale_shape(matrix.shape, block)
-    padded = F.pad(matrix.float(), (0, -columns % block[1], 0, -rows % block[0]))
-    blocks = padded.reshape(grid_rows, block[0], grid_columns, block[1])
-    scale = block_scale(blocks.abs().amax((1, 3)), ue8m0)
-    codes = (blocks / scale[:, None, :, None]).clamp(-FP8_MAX, FP8_MAX).reshape(padded.shape)[:rows, :columns]
-    return codes.to(torch.float8_e4m3fn).contiguous(), scale
-
-
-def block_scale(amax: Tensor, ue8m0: bool) -> Tensor:
-    if not ue8m0:
-        return (amax / FP8_MAX).clamp_min(torch.finfo(torch.float32).tiny)
-    fraction, exponent = torch.frexp(amax.clamp_min(UE8M0_LEAST_AMAX) / FP8_MAX)  # exact, unlike ceil(log2(x))
-    return torch.exp2((exponent - (fraction == 0.5).int()).float())
+def quantize(matrix: Tensor, format: Format) -> Weight:
+    return Weight.of(format, format.quantize(matrix))
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """The matrix without its adapters: the FP32 product of code and scale, rounded once."""
-    if weight.scale is None:
-        return weight.data.to(dtype)
-    rows, columns = weight.data.shape
-    scale = weight.scale.repeat_interleave(weight.block[0], 0)[:rows].repeat_interleave(weight.block[1], 1)
-    return (weight.data.float() * scale[:, :columns]).to(dtype)
+    """The matrix without its adapters, rounded once."""
+    return weight.format.values(weight.parts).to(dtype)
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
@@ -95,7 +76,7 @@ def grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor, tra
     The weights have one shape, and no bias or adapters. `bounds` is int64 and ascending. Every other row gives zeros.
     """
     edges = bounds.tolist()
-    output = x.new_zeros(len(x), next(iter(weights.values())).data.shape[transposed])
+    output = x.new_zeros(len(x), next(iter(weights.values())).shape[transposed])
     for group, weight in weights.items():
         if (rows := slice(edges[group], edges[group + 1])).start < rows.stop:
             matrix = dequantize(weight, x.dtype)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
+from ..formats import Format
 from . import kernels
 from .operands import KeyMask, LowRank, Routing, Slots, SwiGLU, Weight
 
@@ -56,26 +57,27 @@ def expanded_attention(query: Tensor, expanded: Tensor, rope_keys: Tensor, mask:
     return _expanded_attention(query, expanded, rope_keys, *ranges, mask.is_plain_causal, scale)
 
 
-def _flatten(weights: Iterable[Weight]) -> tuple[Tensors, list[int], list[float]]:
+def _flatten(weights: Iterable[Weight]) -> tuple[Tensors, str, list[float]]:
     tensors: Tensors = []
-    forms: list[int] = []
+    forms: list[str] = []
     scalings: list[float] = []
     for weight in weights:
-        tensors += [weight.data, weight.scale, weight.bias]
-        forms += [*weight.block, int(weight.ue8m0), len(weight.adapters)]
+        tensors += [weight.data, *weight.scales, weight.bias]
+        forms.append(f"{len(weight.adapters)} {weight.format.name}")
         for adapter in weight.adapters:
             tensors += [adapter.a, adapter.b]
             scalings.append(adapter.scaling)
-    return tensors, forms, scalings
+    return tensors, ";".join(forms), scalings
 
 
-def _weights(tensors: list, forms: list[int], scalings: list[float]) -> list[Weight]:
+def _weights(tensors: list, forms: str, scalings: list[float]) -> list[Weight]:
     tensor, scaling, weights = iter(tensors).__next__, iter(scalings).__next__, []
-    for first in range(0, len(forms), 4):
-        height, width, ue8m0, count = forms[first : first + 4]
-        data, scale, bias = tensor(), tensor(), tensor()
-        adapters = tuple(LowRank(tensor(), tensor(), scaling()) for _ in range(count))
-        weights.append(Weight(data, scale, (height, width), bool(ue8m0), bias, adapters))
+    for form in forms.split(";"):
+        count, name = form.split(" ", 1)
+        format = Format.by_name[name]
+        data, scales, bias = tensor(), tuple(tensor() for _ in format.keys[1:]), tensor()
+        adapters = tuple(LowRank(tensor(), tensor(), scaling()) for _ in range(int(count)))
+        weights.append(Weight(data, scales, format, bias, adapters))
     return weights
 
 
@@ -89,12 +91,12 @@ def _as_promised(result: Tensor, x: Tensor) -> Tensor:
 
 
 @custom_op("deepseek_v3::linear", mutates_args=())
-def _linear(x: Tensor, tensors: Tensors, forms: list[int], scalings: list[float]) -> Tensor:
+def _linear(x: Tensor, tensors: Tensors, forms: str, scalings: list[float]) -> Tensor:
     return _as_promised(_kernels(x).linear(x, *_weights(tensors, forms, scalings)), x)
 
 
 @custom_op("deepseek_v3::swiglu", mutates_args=())
-def _swiglu(x: Tensor, tensors: Tensors, forms: list[int], scalings: list[float]) -> Tensor:
+def _swiglu(x: Tensor, tensors: Tensors, forms: str, scalings: list[float]) -> Tensor:
     return _as_promised(_kernels(x).swiglu(x, SwiGLU(*_weights(tensors, forms, scalings))), x)
 
 
@@ -105,7 +107,7 @@ def _experts(
     gates: Tensor,
     present: list[int],
     tensors: Tensors,
-    forms: list[int],
+    forms: str,
     scalings: list[float],
 ) -> Tensor:
     flat = _weights(tensors, forms, scalings)
@@ -142,7 +144,7 @@ def _absorbed_attention(
     latents: Tensor,
     rope_keys: Tensor,
     tensors: Tensors,
-    forms: list[int],
+    forms: str,
     scalings: list[float],
     end: Tensor,
     start: Tensor | None,

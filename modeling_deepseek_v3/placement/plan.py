@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from ..checkpoint.tensors import owner_of
 from ..errors import PlacementError
 from ..units import format_bytes
 
@@ -112,10 +113,6 @@ def block_of(module: str) -> Block:
     if not (match := _BLOCK.match(module)):
         return Block(module)
     return Block(match[0], int(match["layer"]), int(match["expert"]) if match["expert"] else None)
-
-
-def owner_of(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 def lineage(name: str) -> Iterator[str]:

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ..architecture import Architecture, Fp8Format
-from ..checkpoint.tensors import ITEM_SIZES, expected_tensors
+from ..architecture import Architecture
+from ..checkpoint.tensors import DTYPES, expected_tensors, owner_of
 from ..errors import PlacementError
+from ..formats import FLOAT_DTYPES, Scheme
 from ..units import format_bytes, parse_bytes
-from .plan import HOST, Block, Device, Placement, as_device, block_of, fastest_first, label, lineage, owner_of
+from .plan import HOST, Block, Device, Placement, as_device, block_of, fastest_first, label, lineage
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _DEFAULT_CONTEXT = 32768
@@ -32,11 +33,11 @@ def plan_placement(
     if experts > _MOST_EXPERTS:
         raise PlacementError(f"{experts:,} routed experts in all are more than a plan's limit of {_MOST_EXPERTS:,}")
     dtype = str(fields.get("dtype") or fields.get("torch_dtype") or "bfloat16").removeprefix("torch.")
-    if dtype not in ITEM_SIZES:
-        raise PlacementError(f"dtype is {dtype!r}, but must be one of {', '.join(ITEM_SIZES)}")
-    tensors = expected_tensors(architecture, Fp8Format.from_dict(fields.get("quantization_config")), dtype)
+    if dtype not in FLOAT_DTYPES:
+        raise PlacementError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOAT_DTYPES)}")
+    tensors = expected_tensors(architecture, Scheme.require(fields.get("quantization_config")).format_of, dtype)
     sizes = module_sizes((spec.name, spec.nbytes) for spec in tensors)
-    return plan(sizes, read_limits(max_memory), Reserve.of(fields, ITEM_SIZES[dtype], context), device_map)
+    return plan(sizes, read_limits(max_memory), Reserve.of(fields, DTYPES[dtype][1], context), device_map)
 
 
 def module_sizes(tensors: Iterable[tuple[str, int]]) -> dict[str, int]:

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from transformers.integrations.accelerate import check_and_set_device_map
 
-from ..checkpoint.loading import Precision, is_quantizable
-from ..checkpoint.tensors import SCALE_SUFFIX, is_projection
+from ..checkpoint.tensors import LM_HEAD, layer_of, owner_of
 from ..errors import PlacementError
-from .plan import Device, Placement, as_device, label, lineage, owner_of
+from .plan import Device, Placement, as_device, label, lineage
 from .planner import Reserve, follow, module_sizes, plan, read_limits
 
 _USABLE_RAM = 0.9  # of what is available
@@ -25,8 +24,12 @@ class Request:
     context: int | None
 
     @classmethod
-    def read(cls, device_map: Any, max_memory: Mapping[Any, int | str] | None, context: int | None) -> Self:
-        """`device_map` is what `normalized` gave."""
+    def take(cls, arguments: dict[str, Any]) -> Self | None:
+        """Out of the arguments of `from_pretrained`. None if they name no device."""
+        device_map, max_memory = _normalized(arguments.pop("device_map", None)), arguments.pop("max_memory", None)
+        if device_map is None and not max_memory:
+            return None
+        device_map, context = "auto" if device_map is None else device_map, arguments.pop("context", None)
         given = read_limits(max_memory or {})
         if isinstance(device_map, str):
             _require_present(given)
@@ -37,34 +40,22 @@ class Request:
         _require_present(devices := set(entries.values()))
         return cls(entries, _free_memory(devices - given.keys()) | {"cpu": psutil.virtual_memory().total} | given, None)
 
-    def plan(self, model: Any, tensors: Mapping[str, Tensor]) -> Placement:
-        """For a model that has no weights yet, and its stored tensors under the model's own names. Reads none."""
-        precision, item_size = model.precision, model.dtype.itemsize
-        sizes = module_sizes(
-            (name, _held_bytes(name, tensor, precision, item_size)) for name, tensor in tensors.items()
-        )
-        if hasattr(model, "score"):  # which may be new
-            sizes["score"] = model.score.weight.nbytes
+    def plan(self, model: Any, held: Mapping[str, int], head: Mapping[str, Tensor]) -> Placement:
+        """For a model that has no weights yet. `held` has the bytes of a causal language model's tensors."""
+        prefix, layers = "model." if model.base_model is model else "", model.config.num_hidden_layers
+        trunk = {name: size for name, size in held.items() if name != LM_HEAD and (layer_of(name) or 0) < layers}
+        own = {name: tensor.nbytes for name, tensor in head.items() if name not in model.all_tied_weights_keys}
+        sizes = module_sizes((name.removeprefix(prefix), size) for name, size in (trunk | own).items())
         if isinstance(self.device_map, str):
-            placement = plan(
-                sizes, self.limits, Reserve.of(vars(model.config), item_size, self.context), self.device_map
-            )
-        else:
-            prefix = "model." if model.base_model is model else ""
-            names = {*tensors, *(name.removeprefix(prefix) for name in model.dormant_mtp)}
-            modules = {module for name in names for module in lineage(owner_of(name))}
-            modules.update(name for name, _ in model.named_modules())
-            names.update(f"{head}.weight" for head in modules & {"lm_head", "score"})  # a tied or new one is not stored
-            placement = follow(self.device_map, sizes, self.limits, modules, names)
-        if (precision.quantize or precision.dequantize) and "disk" in placement.usage:
-            raise PlacementError(
-                'Weights on "disk" are used as they are stored, but quantization_config asks to convert them. '
-                f"Run `deepseek-v3 convert` first.\n{placement}"
-            )
-        return placement
+            reserve = Reserve.of(vars(model.config), model.dtype.itemsize, self.context)
+            return plan(sizes, self.limits, reserve, self.device_map)
+        names = {name.removeprefix(prefix) for name in (*trunk, *head, *model.dormant_mtp)}
+        modules = {module for name in names for module in lineage(owner_of(name))}
+        modules.update(name for name, _ in model.named_modules())
+        return follow(self.device_map, sizes, self.limits, modules, names)
 
 
-def normalized(device_map: Any) -> str | Mapping[str, Any] | None:
+def _normalized(device_map: Any) -> str | Mapping[str, Any] | None:
     """A strategy's name or a map, by Transformers' rules: under `torch.device(...)`, None means that device."""
     try:
         checked = {"": "disk"} if device_map == "disk" else check_and_set_device_map(device_map)
@@ -103,14 +94,3 @@ def _free_memory(devices: Iterable[Device]) -> dict[Device, int]:
         for gpu in devices
         if isinstance(gpu, int)
     }
-
-
-def _held_bytes(name: str, stored: Tensor, precision: Precision, item_size: int) -> int:
-    """What a stored tensor takes once it is loaded."""
-    if name.endswith(SCALE_SUFFIX):
-        return 0 if precision.dequantize else stored.numel() * 4
-    if name.endswith("e_score_correction_bias"):
-        return stored.numel() * 4
-    is_fp8 = stored.dtype == torch.float8_e4m3fn and not precision.dequantize
-    becomes_fp8 = precision.quantize and is_projection(name) and is_quantizable(name, precision.keep_plain)
-    return stored.numel() * (1 if is_fp8 or becomes_fp8 else item_size)

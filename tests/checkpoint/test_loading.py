@@ -2,7 +2,6 @@
 
 import copy
 import io
-import json
 import shutil
 
 import pytest
@@ -15,8 +14,17 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, pipeline
 
 from modeling_deepseek_v3 import CheckpointError, ConfigError, DeepseekV3Error, DeepseekV3ForCausalLM, DeepseekV3Model
-from modeling_deepseek_v3.architecture import Fp8Format
-from tests.support import TINY, assert_close, assert_same_bits, read_tensors, stock_model, token_ids, write_checkpoint
+from modeling_deepseek_v3.formats import BlockFp8
+from tests.support import (
+    TINY,
+    assert_close,
+    assert_same_bits,
+    edit_config,
+    read_tensors,
+    stock_model,
+    token_ids,
+    write_checkpoint,
+)
 
 load = AutoModelForCausalLM.from_pretrained
 IDS = token_ids(2, 7)
@@ -32,20 +40,14 @@ def load_by_pipeline(folder):
 both_ways = pytest.mark.parametrize("loader", [load, load_by_pipeline])
 
 
-def edit_config(folder, **fields):
-    config = json.loads((folder / "config.json").read_text()) | fields
-    (folder / "config.json").write_text(json.dumps({name: value for name, value in config.items() if value is not ...}))
-    return folder
-
-
 @pytest.mark.parametrize(
     "fields",
     [
         {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
         {"kv_lora_rank": 128, "qk_rope_head_dim": 64},
         {"intermediate_size": 10944},
-        {"quantization_config": Fp8Format((32, 64)).to_dict()},
-        {"quantization_config": Fp8Format(ue8m0=True).to_dict()},
+        {"quantization_config": BlockFp8((32, 64)).to_entry()},
+        {"quantization_config": BlockFp8(ue8m0=True).to_entry()},
     ],
     ids=["576 rows", "192 rows", "inner width 10944", "another block", "ue8m0"],
 )
@@ -94,7 +96,7 @@ def test_changing_a_weight_leaves_its_file_alone(bf16_folder):
         (lambda t: t.pop("model.layers.3.hnorm.weight"), "hnorm.weight is missing"),
         (lambda t: t.update({EXPERT: t[EXPERT][:-1]}), EXPERT + r" has shape \[143, 160\]"),
         (lambda t: t.update({EXPERT + "_scale_inv": torch.ones(1, 2)}), r"_scale_inv has shape \[1, 2\]"),
-        (lambda t: t.update({EXPERT: t[EXPERT].bfloat16()}), "scales a weight that is not FP8"),
+        (lambda t: t.update({EXPERT: t[EXPERT].bfloat16()}), "scales a weight that is not quantized"),
         (lambda t: t.update({EXPERT: t[EXPERT].view(torch.int8)}), EXPERT + " cannot be read as int8"),
         (lambda t: t.update({"model.layers.0.self_attn.indexer.wk.weight": torch.ones(2)}), "indexer.wk.weight has no"),
         (lambda t: t.update({"model.layers.1.mlp.experts.gate_up_proj": torch.ones(2)}), "fused experts"),
@@ -161,11 +163,11 @@ def test_our_class_refuses_a_folder_of_another_kind(tmp_path):
 def test_fp8_tensors_without_a_quantization_config_are_read_as_fp8(tmp_path, model):
     loaded = load(edit_config(write_checkpoint(tmp_path), quantization_config=...), dtype=torch.float32)
     assert_same_bits(loaded.state_dict(), model.state_dict())
-    assert loaded.config.quantization_config == Fp8Format().to_dict()
+    assert loaded.config.quantization_config == BlockFp8().to_entry()
 
 
 def test_bf16_tensors_with_a_stale_quantization_config_are_read_as_bf16(tmp_path, bf16_folder):
-    loaded = load(edit_config(write_checkpoint(tmp_path, fp8=False), quantization_config=Fp8Format().to_dict()))
+    loaded = load(edit_config(write_checkpoint(tmp_path, fp8=False), quantization_config=BlockFp8().to_entry()))
     assert_same_bits(loaded.state_dict(), load(bf16_folder).state_dict())
     assert not hasattr(loaded.config, "quantization_config")
 
@@ -174,7 +176,7 @@ def test_a_given_state_dict_keeps_its_scales(fp8_folder, model):
     config, tensors = AutoConfig.from_pretrained(fp8_folder), read_tensors(fp8_folder)
     loaded = DeepseekV3ForCausalLM.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
     assert_same_bits(loaded.state_dict() | loaded.dormant_mtp, model.state_dict() | model.dormant_mtp)
-    assert config.fp8, "the caller's config was changed"
+    assert config.quantization, "the caller's config was changed"
 
 
 def test_load_state_dict_never_casts_between_codes_and_values(fp8_folder, bf16_folder):

@@ -9,9 +9,9 @@ from bitsandbytes.nn import Linear4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config
 
 from modeling_deepseek_v3 import CheckpointError, ConfigError, UnsupportedError
-from modeling_deepseek_v3.architecture import Architecture, Fp8Format
-from modeling_deepseek_v3.checkpoint import loading
+from modeling_deepseek_v3.architecture import Architecture
 from modeling_deepseek_v3.checkpoint.tensors import expected_tensors
+from modeling_deepseek_v3.formats import BlockFp8
 from tests.support import (
     TINY,
     assert_close,
@@ -37,16 +37,16 @@ def four_bit():
 
 @pytest.mark.parametrize(
     ("options", "fp8"),
-    [({}, Fp8Format()), ({"weight_block_size": (64, 32), "scale_fmt": "ue8m0"}, Fp8Format((64, 32), True))],
+    [({}, BlockFp8()), ({"weight_block_size": (64, 32), "scale_fmt": "ue8m0"}, BlockFp8((64, 32), True))],
 )
 def test_bf16_is_quantized_while_loading_as_deepseek_would_store_it(bf16_folder, tmp_path, options, fp8):
     model = load(bf16_folder, quantization_config=FineGrainedFP8Config(**options))
     model.save_pretrained(tmp_path)
     saved, source = read_tensors(tmp_path), read_tensors(bf16_folder)
     assert {name: str(tensor.dtype) for name, tensor in saved.items()} == {
-        spec.name: f"torch.{spec.dtype}" for spec in expected_tensors(Architecture.from_dict(TINY), fp8)
+        spec.name: f"torch.{spec.dtype}" for spec in expected_tensors(Architecture.from_dict(TINY), lambda _: fp8)
     }
-    assert saved_quantization(tmp_path) == fp8.to_dict()
+    assert saved_quantization(tmp_path) == fp8.to_entry()
     for name, values in dequantized(saved, fp8.block).items():
         assert_close(values, source[name], 2**-4)  # half a step of three mantissa bits
     assert_close(model.float()(IDS).logits, stock_model(tmp_path)(IDS).logits)
@@ -69,7 +69,7 @@ def test_an_fp8_checkpoint_is_not_quantized_twice(fp8_folder, tmp_path):
 
 @pytest.mark.parametrize("awake", [True, False])
 def test_dequantize_gives_a_plain_model_with_its_mtp_layer(tmp_path, awake):
-    source = write_checkpoint(tmp_path / "source", quantization_config=Fp8Format((32, 64)).to_dict())
+    source = write_checkpoint(tmp_path / "source", quantization_config=BlockFp8((32, 64)).to_entry())
     model = load(source, quantization_config=FineGrainedFP8Config(dequantize=True))
     if awake:
         model.load_mtp()
@@ -110,7 +110,7 @@ def test_another_method_is_never_given_fp8_codes(fp8_folder, tmp_path):
         load(fp8_folder, **four_bit())
     write_checkpoint(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(TINY))
-    with pytest.raises(UnsupportedError, match="is FP8"):
+    with pytest.raises(UnsupportedError, match="is stored as BlockFp8"):
         load(tmp_path, **four_bit())
 
 
@@ -135,7 +135,7 @@ def test_projections_that_are_quantized_later_are_no_longer_declared_plain(bf16_
     load(bf16_folder, quantization_config=partly).save_pretrained(tmp_path)
     load(tmp_path, quantization_config=FineGrainedFP8Config()).save_pretrained(tmp_path)
     assert read_tensors(tmp_path)["model.layers.0.self_attn.kv_b_proj.weight"].dtype == torch.float8_e4m3fn
-    assert saved_quantization(tmp_path) == Fp8Format().to_dict()
+    assert saved_quantization(tmp_path) == BlockFp8().to_entry()
 
 
 @pytest.fixture
@@ -146,21 +146,10 @@ def only_mtp_in_fp8(tmp_path):
         trunk = {name: tensors.pop(name) for name in list(tensors) if not name.startswith("model.layers.3.")}
         tensors.update({name: tensor.bfloat16() for name, tensor in dequantized(trunk, (32, 64)).items()})
 
-    return write_checkpoint(tmp_path, edit=edit, quantization_config=Fp8Format((32, 64)).to_dict())
+    return write_checkpoint(tmp_path, edit=edit, quantization_config=BlockFp8((32, 64)).to_entry())
 
 
 def test_the_format_of_a_dormant_fp8_layer_is_saved(only_mtp_in_fp8):
     load(only_mtp_in_fp8).save_pretrained(only_mtp_in_fp8)
     assert saved_quantization(only_mtp_in_fp8)["weight_block_size"] == [32, 64]
     assert len(load(only_mtp_in_fp8).load_mtp()) == 1
-
-
-def test_a_list_of_plain_modules_is_not_searched_once_for_each(bf16_folder, tmp_path, monkeypatch):
-    """Transformers compiles each entry as a pattern for each name, and V3 has 45,000 of both."""
-    partly = FineGrainedFP8Config(modules_to_not_convert=["up_proj"])
-    load(bf16_folder, quantization_config=partly).save_pretrained(tmp_path)
-    before, patterns = saved_quantization(tmp_path), []
-    monkeypatch.setattr(loading, "should_convert_module", lambda _, listed: patterns.extend(listed) or True)
-    load(tmp_path).save_pretrained(tmp_path)
-    assert saved_quantization(tmp_path) == before
-    assert set(patterns) <= {"lm_head"}

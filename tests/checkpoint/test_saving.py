@@ -2,15 +2,15 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from accelerate import cpu_offload
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from modeling_deepseek_v3 import CheckpointError, DeepseekV3ForCausalLM
-from modeling_deepseek_v3.checkpoint.remote_code import at_repository
+from modeling_deepseek_v3 import DeepseekV3ForCausalLM
+from modeling_deepseek_v3.auto_map import at_repository
 from tests.support import TINY, assert_close, assert_same_bits, read_tensors, stock_model, token_ids, write_checkpoint
 
 load = AutoModelForCausalLM.from_pretrained
@@ -105,29 +105,12 @@ def test_saving_over_the_mapped_folder_loses_nothing(tmp_path, shard_size):
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard_size != "5GB")
 
 
-def test_a_failed_save_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
-    def full_disk(tensors, file, metadata):
-        Path(file).write_bytes(b"half")
-        raise OSError("No space left on device")
-
-    model = load(write_checkpoint(tmp_path), dtype=torch.float32)
-    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", full_disk)
-    with pytest.raises(OSError, match="No space"):
+def test_saving_copies_no_tensor(tmp_path):
+    model = load(write_checkpoint(tmp_path, edit=share_tables))
+    model.load_mtp()
+    with torch.profiler.profile(profile_memory=True) as profile:
         model.save_pretrained(tmp_path)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_saving_copies_no_tensor(fp8_folder, tmp_path, monkeypatch):
-    model, written = load(fp8_folder), {}
-    monkeypatch.setattr(
-        transformers.modeling_utils, "safe_save_file", lambda tensors, *_, **__: written.update(tensors)
-    )
-    model.save_pretrained(tmp_path)
-    held = model.state_dict() | model.dormant_mtp
-    assert {name: tensor.data_ptr() for name, tensor in written.items()} == {
-        name: tensor.data_ptr() for name, tensor in held.items()
-    }
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 1000
 
 
 def test_a_given_state_dict_is_saved_with_the_dormant_mtp(fp8_folder, tmp_path):
@@ -260,9 +243,18 @@ def test_a_tokenizers_pair_in_auto_map_is_saved_with_its_code(tmp_path):
     assert at_repository(pair, "owner/name") == {"AutoTokenizer": ["owner/name--tokenization.Slow", None]}
 
 
-def test_saving_beside_an_adapter_says_that_it_would_be_added_and_loses_nothing(fp8_folder, tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(CheckpointError, match="also holds an adapter"):
-        load(fp8_folder).save_pretrained(tmp_path)
-    assert_same_bits(read_tensors(tmp_path), read_tensors(fp8_folder))
-    assert (tmp_path / "adapter_config.json").exists()
+def test_a_head_that_was_untied_by_hand_is_saved(tmp_path):
+    model = load(write_checkpoint(tmp_path, tie_word_embeddings=True))
+    model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight.detach())
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+def test_a_model_that_accelerate_offloaded_is_saved(bf16_folder, tmp_path):
+    cpu_offload(load(bf16_folder), "cpu").save_pretrained(tmp_path)
+    assert_same_bits(read_tensors(tmp_path), read_tensors(bf16_folder))
+
+
+def test_only_the_main_process_writes(model, tmp_path):
+    model.save_pretrained(tmp_path, is_main_process=False)
+    assert not list(tmp_path.iterdir())

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import DeepseekV3Config
-from modeling_deepseek_v3.architecture import Architecture, Fp8Format
-from modeling_deepseek_v3.checkpoint.tensors import expected_tensors, is_projection
+from modeling_deepseek_v3.architecture import Architecture
+from modeling_deepseek_v3.checkpoint.tensors import expected_tensors, is_projection, owner_of
+from modeling_deepseek_v3.formats import BlockFp8
 from tests.support import TINY
 
 ALL, DENSE, MOE, EXPERTS = 62, 3, 59, 59 * 256  # the MTP layer is an MoE layer too
@@ -59,7 +60,7 @@ def test_the_671b_shape_has_the_tensors_of_deepseek_r1():
         expected[f"{name}.weight", shape, "float8_e4m3fn"] = count
         expected[f"{name}.weight_scale_inv", grid, "float32"] = count
 
-    specs = list(expected_tensors(Architecture(), Fp8Format()))
+    specs = list(expected_tensors(Architecture(), lambda _: BlockFp8()))
     kinds = (re.sub(r"\d+", "N", spec.name).removeprefix("model.layers.N.") for spec in specs)
     assert Counter((kind, spec.shape, spec.dtype) for kind, spec in zip(kinds, specs, strict=True)) == expected
     assert len({spec.name for spec in specs}) == 91_991
@@ -70,13 +71,13 @@ def assert_model_is_as_described(**fields):
     config = DeepseekV3Config(**fields | {"num_nextn_predict_layers": 0})
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    specs = list(expected_tensors(config.architecture, config.fp8))
+    specs = list(expected_tensors(config.architecture, config.scheme.format_of))
     built = {name: (tensor.shape, str(tensor.dtype)) for name, tensor in model.state_dict().items()}
     assert built == {spec.name: (spec.shape, f"torch.{spec.dtype}") for spec in specs}
 
 
 def test_the_model_has_the_described_tensors_at_the_671b_widths():
-    assert_model_is_as_described(num_hidden_layers=4, quantization_config=Fp8Format().to_dict())
+    assert_model_is_as_described(num_hidden_layers=4, quantization_config=BlockFp8().to_entry())
 
 
 @given(
@@ -88,7 +89,7 @@ def test_the_model_has_the_described_tensors_at_the_671b_widths():
             "moe_layer_freq": st.integers(1, 3),
             "attention_bias": st.booleans(),
             "topk_method": st.sampled_from(["noaux_tc", "greedy"]),
-            "quantization_config": st.sampled_from([None, Fp8Format((48, 100)).to_dict()]),
+            "quantization_config": st.sampled_from([None, BlockFp8((48, 100)).to_entry()]),
         }
     )
 )
@@ -99,5 +100,7 @@ def test_the_model_has_the_described_tensors_for_any_config(fields):
 @pytest.mark.parametrize("q_lora_rank", [0, 40])
 def test_a_name_tells_whether_a_tensor_is_a_projection(q_lora_rank):
     architecture = Architecture.from_dict(TINY | {"q_lora_rank": q_lora_rank, "attention_bias": True})
-    for spec in expected_tensors(architecture, Fp8Format()):
-        assert is_projection(spec.name) == (spec.kind == "projection"), spec.name
+    for spec in expected_tensors(architecture, lambda _: BlockFp8()):
+        assert (is_projection(owner_of(spec.name)) and spec.name.endswith(".weight")) == (spec.kind == "projection"), (
+            spec.name
+        )

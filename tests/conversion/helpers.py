@@ -13,8 +13,7 @@ def files_of(folder):
 
 def run_command(setup, *arguments):
     """The command in a process of its own, after the statement `setup`. Returns what it wrote to stderr."""
-    script = f"import sys; {setup}; sys.argv[0] = 'deepseek-v3'\n"
-    script += "from modeling_deepseek_v3.conversion.cli import main; sys.exit(main())"
+    script = f"import sys; {setup}; from deepseek_v3_command import main; sys.exit(main())"
     finished = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     return finished.stderr

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import CheckpointError, UnsupportedError
-from modeling_deepseek_v3.ops import reference
+from modeling_deepseek_v3.formats import BlockFp8
 from tests.conversion.helpers import config_of, run_command
-from tests.support import assert_close, assert_same_bits, dequantized, read_tensors, token_ids, write_checkpoint
+from tests.support import TINY, assert_close, assert_same_bits, dequantized, read_tensors, token_ids, write_checkpoint
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -58,7 +58,7 @@ def test_exactly_deepseeks_tensors_are_quantized(bf16_folder, tmp_path, plain, u
     expected = rounded(read_tensors(source), torch.bfloat16)
     for name, tensor in read_tensors(source).items():
         if "_proj" in name and "eh_proj" not in name:
-            expected[name], expected[name + "_scale_inv"] = reference.quantize(tensor, (128, 128), ue8m0)
+            expected[name], expected[name + "_scale_inv"] = BlockFp8(ue8m0=ue8m0).quantize(tensor)
     assert_same_bits(read_tensors(out), expected)
     assert config_of(out)["quantization_config"].get("scale_fmt") == ("ue8m0" if ue8m0 else None)
 
@@ -71,7 +71,7 @@ def test_fp8_stays_as_it_is(fp8_folder, tmp_path, to):
 
 def test_fp8_is_quantized_again_for_ue8m0(fp8_folder, tmp_path):
     tensors = read_tensors(convert(fp8_folder, tmp_path / "out", to="fp8", ue8m0=True))
-    codes, scale = reference.quantize(dequantized(read_tensors(fp8_folder))[EXPERT], (128, 128), ue8m0=True)
+    codes, scale = BlockFp8(ue8m0=True).quantize(dequantized(read_tensors(fp8_folder))[EXPERT])
     assert_same_bits({0: tensors[EXPERT], 1: tensors[EXPERT + "_scale_inv"]}, {0: codes, 1: scale})
 
 
@@ -249,3 +249,25 @@ def test_plain_projections_among_fp8_ones_are_declared_under_their_new_names(tmp
     before = config_of(tmp_path / "source")["quantization_config"]["modules_to_not_convert"]
     after = config_of(convert(tmp_path / "source", tmp_path / "out", layers=2))["quantization_config"]
     assert set(after["modules_to_not_convert"]) == {name.replace("layers.3.", "layers.2.") for name in before}
+
+
+YARN = TINY["rope_scaling"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}, "rope_scaling": YARN},
+        {"rope_parameters": YARN | {"rope_theta": 500.0}, "rope_scaling": None},
+        {"rope_parameters": YARN, "rope_scaling": {"type": "linear", "factor": 2, "rope_theta": 500.0}},
+        {"dtype": None},
+        {"dtype": "float32"},
+    ],
+    ids=["YaRN added by hand", "new names", "both", "null dtype", "two dtypes"],
+)
+def test_a_config_with_old_and_new_names_means_the_same_after_conversion(tmp_path, fields):
+    source = write_checkpoint(tmp_path / "source", **fields)
+    out = convert(source, tmp_path / "out")
+    before, after = (AutoModelForCausalLM.from_pretrained(folder)(token_ids(1, 40)).logits for folder in (source, out))
+    assert torch.equal(after, before)
+    assert config_of(out)["torch_dtype"] == str(before.dtype).removeprefix("torch.")

@@ -149,7 +149,7 @@ def test_an_edit_of_the_inference_config_is_honoured(splittable, two_ranks, tmp_
         ({}, 3, r"does not divide n_routed_experts \(8\)"),
         ({}, 8, r"does not divide num_attention_heads \(4\)"),
         ({}, 2, r"embed_tokens.weight, of shape \[211, 160\], has no 2 equal parts"),
-        ({"vocab_size": 212}, 2, "q_b_proj.weight.* whole 128-wide FP8 blocks"),
+        ({"vocab_size": 212}, 2, "q_b_proj.weight.* whole 128-wide blocks"),
         ({"moe_layer_freq": 2}, 1, "moe_layer_freq is 2"),
         ({"norm_topk_prob": False}, 1, "norm_topk_prob is False"),
         ({"rope_scaling": TINY["rope_scaling"] | {"mscale": 0.5}}, 1, "mscale_all_dim is 1.0"),

@@ -7,7 +7,7 @@ from modeling_deepseek_v3.conversion import convert, opening
 from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import CheckpointError, UnsupportedError
-from modeling_deepseek_v3.ops import reference
+from modeling_deepseek_v3.formats import BlockFp8
 from tests.conversion.helpers import config_of
 from tests.support import (
     assert_close,
@@ -69,7 +69,7 @@ def test_fp8_becomes_bf16_unless_fp8_is_asked_for(fp8_folder, tmp_path):
     assert_close(read_tensors(out)[O_PROJ], merged, 2**-8)
 
     tensors = read_tensors(convert(fp8_folder, tmp_path / "fp8", adapter=tmp_path / "adapter", to="fp8"))
-    assert_close(tensors[O_PROJ + "_scale_inv"], reference.quantize(merged, (128, 128))[1], 1e-6)
+    assert_close(tensors[O_PROJ + "_scale_inv"], BlockFp8().quantize(merged)[1], 1e-6)
     assert_close(dequantized(tensors)[O_PROJ], merged, 2**-4)
     untouched = [name for name in base if "o_proj" not in name]
     assert_same_bits({name: tensors[name] for name in untouched}, {name: base[name] for name in untouched})

@@ -15,10 +15,10 @@ from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 from modeling_deepseek_v3.conversion import convert, opening
-from modeling_deepseek_v3.conversion.shards import Entry, ShardWriter
 from safetensors.torch import load_file
 
 from modeling_deepseek_v3 import CheckpointError
+from modeling_deepseek_v3.checkpoint.shards import Entry, ShardWriter
 from modeling_deepseek_v3.checkpoint.tensors import TensorSpec
 from tests.conversion.helpers import files_of
 from tests.support import assert_same_bits, read_tensors, write_checkpoint
@@ -34,7 +34,9 @@ def finished(fp8_folder, tmp_path_factory):
 
 def on_read(monkeypatch, action):
     read = opening.Checkpoint.read
-    monkeypatch.setattr(opening.Checkpoint, "read", lambda self, name, rows: action(name) or read(self, name, rows))
+    monkeypatch.setattr(
+        opening.Checkpoint, "read", lambda self, spec, rows: action(spec.name) or read(self, spec, rows)
+    )
 
 
 def interrupt(source, out, **options):
@@ -138,7 +140,7 @@ def test_a_run_stopped_while_its_files_move_in_is_finished(fp8_folder, tmp_path,
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Path, "replace", lambda self, target: 1 / 0 if "00002" in self.name else replace(self, target))
         convert(fp8_folder, tmp_path, **OPTIONS)
-    assert not (tmp_path / "config.json").exists()
+    assert not (tmp_path / "model.safetensors.index.json").exists()
     assert files_of(convert(fp8_folder, tmp_path, **OPTIONS)) == finished
 
 

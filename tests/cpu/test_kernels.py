@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modeling_deepseek_v3.formats import BlockFp8
 from modeling_deepseek_v3.ops import KeyMask, LowRank, Routing, Slots, SwiGLU, Weight, cpu, reference
 from tests.support import assert_close, assert_same_bits
 
@@ -34,8 +35,8 @@ def weight(rows, columns, dtype=FP8, rank=0, block=(128, 128)):
     adapters = (LowRank(torch.randn(rank, columns) * columns**-0.5, torch.randn(rows, rank), 0.3),) if rank else ()
     if dtype != FP8:
         return Weight(matrix.to(dtype), adapters=adapters)
-    codes, scale = reference.quantize(matrix, block)
-    return Weight(codes, scale * (0.5 + torch.rand_like(scale)), block, adapters=adapters)
+    codes, scale = BlockFp8(block).quantize(matrix)
+    return Weight(codes, (scale * (0.5 + torch.rand_like(scale)),), BlockFp8(block), adapters=adapters)
 
 
 def feed_forward(hidden, width, dtype=FP8, rank=0):
@@ -59,7 +60,7 @@ def test_linear(dtype, stored, seed, tokens, rows, columns, has_bias):
 def test_linear_decodes_every_code_exactly(dtype, tokens):
     codes = torch.arange(256, dtype=torch.uint8)
     codes = codes.masked_fill(codes & 0x7F == 0x7F, 0)
-    w = Weight(torch.stack([codes.roll(shift) for shift in range(256)]).view(FP8), torch.ones(2, 2))
+    w = Weight(torch.stack([codes.roll(shift) for shift in range(256)]).view(FP8), (torch.ones(2, 2),), BlockFp8())
     assert torch.equal(cpu.linear(torch.eye(256, dtype=dtype)[:tokens], w), w.data.to(dtype).T[:tokens])
 
 
@@ -178,16 +179,15 @@ def test_fp8_conversion_is_bit_exact(dtype, seed, rows, columns, block, ue8m0):
     torch.manual_seed(seed)
     matrix = (torch.randn(rows, columns) * 2 ** torch.randint(-20, 8, (rows, columns)).float()).to(dtype)
     matrix[: rows // 2, : columns // 2] *= seed % 2  # some blocks are all zero
-    actual, expected = cpu.quantize(matrix, block, ue8m0), reference.quantize(matrix, block, ue8m0)
-    assert_same_bits(dict(enumerate(actual)), dict(enumerate(expected)))
-    w = Weight(*expected, block)
+    actual, w = cpu.quantize(matrix, BlockFp8(block, ue8m0)), reference.quantize(matrix, BlockFp8(block, ue8m0))
+    assert_same_bits(dict(enumerate(actual.parts)), dict(enumerate(w.parts)))
     assert_same_bits({0: cpu.dequantize(w, dtype)}, {0: reference.dequantize(w, dtype)})
 
 
 def test_fp8_conversion_keeps_nan():
     matrix = torch.ones(2, 256)
     matrix[0, 3] = torch.nan
-    restored = cpu.dequantize(Weight(*cpu.quantize(matrix, (1, 128)), (1, 128)), BF16)
+    restored = cpu.dequantize(cpu.quantize(matrix, BlockFp8((1, 128))), BF16)
     assert restored[0, 3].isnan() and torch.equal(restored[1], torch.ones(256, dtype=BF16))
 
 

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from modeling_deepseek_v3.ops import Weight, cpu, reference
+from modeling_deepseek_v3.formats import BlockFp8
+from modeling_deepseek_v3.ops import cpu, reference
 from modeling_deepseek_v3.ops.cpu import launch
 from modeling_deepseek_v3.ops.recording import record
 from tests.support import assert_close, token_ids
@@ -18,7 +19,7 @@ from tests.support import assert_close, token_ids
 @pytest.fixture
 def operands():
     torch.manual_seed(0)
-    return torch.randn(40, 512), Weight(*reference.quantize(torch.randn(700, 512), (128, 128)))
+    return torch.randn(40, 512), reference.quantize(torch.randn(700, 512), BlockFp8())
 
 
 @pytest.fixture

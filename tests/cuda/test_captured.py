@@ -141,7 +141,7 @@ def test_hidden_states_are_copies_and_their_hooks_do_not_end_capture(model, coun
 
 def replace_experts(model):
     for expert in model.model.layers[1].mlp.experts:
-        expert.up_proj.set_weight(expert.gate_proj.weight.clone(), expert.gate_proj.weight_scale_inv)
+        expert.up_proj.set_weight(expert.gate_proj.operand()._replace(data=expert.gate_proj.weight.clone()))
 
 
 def swap_data(model):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from modeling_deepseek_v3.formats import BlockFp8
 from modeling_deepseek_v3.ops import KeyMask, LowRank, Routing, Slots, SwiGLU, Weight
 from tests.cuda.operands import BF16, FP8, FP32
 
@@ -21,9 +22,9 @@ def empty(*shape, dtype=BF16):
 
 
 def weight(rows, columns, stored=FP8, rank=0, ue8m0=False):
-    scale = empty(-(-rows // 128), -(-columns // 128), dtype=FP32) if stored == FP8 else None
+    packing = ((empty(*BlockFp8().grid((rows, columns)), dtype=FP32),), BlockFp8(ue8m0=ue8m0)) if stored == FP8 else ()
     adapters = (LowRank(empty(rank, columns, dtype=FP32), empty(rows, rank, dtype=FP32), 2.0),) if rank else ()
-    return Weight(empty(rows, columns, dtype=stored), scale, ue8m0=ue8m0, adapters=adapters)
+    return Weight(empty(rows, columns, dtype=stored), *packing, adapters=adapters)
 
 
 def feed_forward(hidden=7168, width=2048, **options):
@@ -85,7 +86,12 @@ def adapter_training():
 
 def unusual_options():
     """Branches that no published model takes. Triton also turns each argument of 1 into a constant."""
-    odd = Weight(empty(50, 70, dtype=FP8), empty(3, 2, dtype=FP32), (24, 40), adapters=weight(50, 70, rank=1).adapters)
+    odd = Weight(
+        empty(50, 70, dtype=FP8),
+        (empty(3, 2, dtype=FP32),),
+        BlockFp8((24, 40)),
+        adapters=weight(50, 70, rank=1).adapters,
+    )
     for tokens in (1, 3):
         cuda.linear(empty(tokens, 70), odd)
     route(1, 72, 30, Routing(4, 3, 2, 1, True, False, 16))

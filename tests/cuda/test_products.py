@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modeling_deepseek_v3.formats import BlockFp8
 from modeling_deepseek_v3.ops import SwiGLU, Weight, reference
 from tests.cuda.operands import BF16, FP8, FP16, FP32, TOLERANCE, feed_forward, few_examples, quantized_linear, weight
 from tests.support import assert_close
@@ -48,7 +49,7 @@ def test_a_long_row_takes_several_passes():
 @both_cards
 def test_every_code_is_decoded_exactly(interpreter):
     codes = torch.arange(256, dtype=torch.uint8)
-    w = Weight(codes.masked_fill(codes & 0x7F == 0x7F, 0).view(FP8)[:, None], torch.ones(2, 1))
+    w = Weight(codes.masked_fill(codes & 0x7F == 0x7F, 0).view(FP8)[:, None], (torch.ones(2, 1),), BlockFp8())
     for tokens in (1, 2):
         assert torch.equal(cuda.linear(torch.ones(tokens, 1, dtype=BF16), w)[0], w.data.to(BF16)[:, 0])
 
@@ -70,7 +71,7 @@ def test_activations_are_quantized_bit_for_bit(ue8m0, seed, rows, columns):
     torch.manual_seed(seed)
     x = (torch.randn(rows, columns) * 2.0 ** torch.randint(-20, 8, (rows, 1))).to(BF16)
     x[0], x[1] = 0, 448  # no NaN from a zero tile; a scale that is a power of two stays
-    actual, (codes, scales) = activations.quantize_rows(x, ue8m0), reference.quantize(x, (1, 128), ue8m0)
+    actual, (codes, scales) = activations.quantize_rows(x, ue8m0), BlockFp8((1, 128), ue8m0).quantize(x)
     assert torch.equal(actual.scales, scales)
     assert torch.equal(actual.values.view(torch.uint8), codes.view(torch.uint8))
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from transformers import AutoModel, AutoModelForSequenceClassification, FineGrainedFP8Config, pipeline
 
 from modeling_deepseek_v3 import UnsupportedError
-from modeling_deepseek_v3.checkpoint.loading import Precision
+from modeling_deepseek_v3.loading.precision import Precision
 from tests.distributed.ranks import PROCESSES, join_group, load, on_ranks, own_batch
 from tests.support import TINY, assert_close, token_ids
 
@@ -58,7 +58,7 @@ def test_a_rank_holds_one_run_of_the_experts_as_fp8(fp8_folder):
 
 @on_ranks(2)
 def test_a_dequantizing_load_reads_only_the_ranks_own_experts(fp8_folder):
-    with mock.patch.object(Precision, "convert", autospec=True, side_effect=Precision.convert) as read:
+    with mock.patch.object(Precision, "read", autospec=True, side_effect=Precision.read) as read:
         load(fp8_folder, "experts", quantization_config=FineGrainedFP8Config(dequantize=True))
     paths = [call.args[1].split(".") for call in read.call_args_list]
     assert {int(path[5]) // 4 for path in paths if "experts" in path} == {dist.get_rank()}

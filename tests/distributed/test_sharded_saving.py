@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from modeling_deepseek_v3 import CheckpointError
 from modeling_deepseek_v3.distributed import saving
 from tests.distributed.ranks import load, on_ranks, own_batch
 from tests.support import assert_close, assert_same_bits, read_tensors, write_checkpoint
@@ -18,7 +19,7 @@ def deep_folder(tmp_path_factory):
 
 @pytest.mark.parametrize("mode", ["experts", "fsdp", "pipeline"])
 @on_ranks(2)
-def test_saving_gives_the_published_tensors_one_file_at_a_time(deep_folder, tmp_path, mode):
+def test_saving_gives_the_published_tensors_one_at_a_time(deep_folder, tmp_path, mode):
     model, held = load(deep_folder, mode, dtype=torch.bfloat16), []
     collect = saving.Collector.collect
 
@@ -29,8 +30,8 @@ def test_saving_gives_the_published_tensors_one_file_at_a_time(deep_folder, tmp_
 
     with mock.patch.object(saving.Collector, "collect", watch):
         model.save_pretrained(tmp_path, max_shard_size=500_000)
-    assert len(held) > 5
-    assert max(held) <= (0 if dist.get_rank() else 500_000)
+    largest = max(tensor.nbytes for tensor in read_tensors(deep_folder).values())
+    assert max(held) == (0 if dist.get_rank() else largest)
     assert_same_bits(read_tensors(tmp_path), read_tensors(deep_folder))
 
     if dist.get_rank() == 0:
@@ -71,3 +72,13 @@ def tied_folder(tmp_path_factory):
 def test_a_tied_head_is_not_saved(tied_folder, tmp_path, mode):
     load(tied_folder, mode, dtype=torch.bfloat16).save_pretrained(tmp_path)
     assert_same_bits(read_tensors(tmp_path), read_tensors(tied_folder))
+
+
+@on_ranks(2)
+def test_a_refusal_on_rank_0_is_raised_on_every_rank_and_a_retry_works(fp8_folder, tmp_path):
+    model = load(fp8_folder, "experts", dtype=torch.bfloat16)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(CheckpointError, match="holds an adapter"):
+        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path / "elsewhere")
+    assert_same_bits(read_tensors(tmp_path / "elsewhere"), read_tensors(fp8_folder))

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, DynamicCache, TextIteratorStreamer, pipeline
 
 from modeling_deepseek_v3 import DeepseekV3Config, DeepseekV3ForCausalLM
-from modeling_deepseek_v3.architecture import Fp8Format
+from modeling_deepseek_v3.formats import BlockFp8
 from tests.support import TINY, assert_close, token_ids, write_checkpoint
 
 IDS = token_ids(2, 24)
@@ -63,7 +63,7 @@ def test_a_hook_on_any_module_is_honoured(model):
 @pytest.mark.parametrize("fp8", [True, False])
 def test_a_model_built_from_a_config_is_initialized(fp8):
     config = DeepseekV3Config(
-        **TINY, initializer_range=0.05, quantization_config=Fp8Format().to_dict() if fp8 else None
+        **TINY, initializer_range=0.05, quantization_config=BlockFp8().to_entry() if fp8 else None
     )
     model = DeepseekV3ForCausalLM(config)
     for name, module in model.named_modules():

@@ -1,7 +1,5 @@
 """Plans stay within their limits, and a bad map is refused before any weight is read."""
 
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -12,7 +10,7 @@ from transformers import AutoConfig, FineGrainedFP8Config
 
 from benchmarks.placement import KIMI_K2, MACHINES, V3
 from modeling_deepseek_v3.errors import DeepseekV3Error, PlacementError
-from modeling_deepseek_v3.placement import mixin
+from modeling_deepseek_v3.loading import loader
 from modeling_deepseek_v3.placement.plan import HOST, block_of
 from modeling_deepseek_v3.placement.planner import STRATEGIES, plan_placement
 from tests.placement.splits import EXPERTS, load
@@ -99,13 +97,6 @@ def test_the_table():
     ]
 
 
-def test_planning_imports_no_pytorch():
-    code = "import sys; sys.argv[0] = 'deepseek-v3'; import modeling_deepseek_v3.placement.planner; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "modeling_deepseek_v3.placement.planner" in modules
-    assert not {"torch", "transformers"} & set(modules)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -129,7 +120,7 @@ def test_planning_imports_no_pytorch():
     ],
 )
 def test_refusals_come_before_any_weight_is_read(fp8_folder, gpus, monkeypatch, arguments, message):
-    monkeypatch.setattr(mixin, "assign", lambda *_: pytest.fail("weights were read"))
+    monkeypatch.setattr(loader, "assign", lambda *_: pytest.fail("weights were read"))
     with pytest.raises(DeepseekV3Error, match=message):
         load(fp8_folder, **arguments)
 

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modeling_deepseek_v3.formats import BlockFp8
 from modeling_deepseek_v3.ops import LowRank, SwiGLU, Weight, autograd, reference
 from tests.support import assert_close
 
@@ -18,7 +19,7 @@ def weight(rows, columns, fp8, ranks):
         LowRank(torch.randn(rank, columns).requires_grad_(), torch.randn(rows, rank).requires_grad_(), 0.01 / rank)
         for rank in ranks
     )
-    base = Weight(*reference.quantize(matrix, (128, 128))) if fp8 else Weight(matrix.requires_grad_())
+    base = reference.quantize(matrix, BlockFp8()) if fp8 else Weight(matrix.requires_grad_())
     return base._replace(adapters=adapters)
 
 

@@ -3,41 +3,39 @@
 import torch
 from torch import Tensor
 
-from ...architecture import Block, scale_shape
+from ...formats import BlockFp8, Format
+from ...formats.fp8 import LARGEST
 from .. import reference
 from ..operands import FLOATS, Weight
 from .language import F32, I32, Value, Variable, call, ceil_div, loop, maximum, minimum, read, where, write
 from .launch import Kernel
+from .matrices import lies_as_declared
 from .target import LANES
 from .vectors import FP8, FP8_GAIN, filled, load, load_bits, store, strips, widen
 
 _ROWS_PER_TASK = 32
 
 
-def quantize(matrix: Tensor, block: Block, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
+def quantize(matrix: Tensor, format: Format) -> Weight:
+    if not isinstance(format, BlockFp8):
+        return reference.quantize(matrix, format)
     matrix = matrix.contiguous()
-    rows, columns = matrix.shape
-    largest = matrix.new_zeros(scale_shape(matrix.shape, block), dtype=torch.float32)
-    _largest(len(largest), 0, matrix.data_ptr(), largest.data_ptr(), rows, columns, *block, dtype=matrix.dtype)
-    scale, codes = reference.block_scale(largest, ue8m0), torch.empty_like(matrix, dtype=FP8)
-    _convert(matrix, scale, block, codes)
-    return codes, scale
+    largest = matrix.new_zeros(format.grid(matrix.shape), dtype=torch.float32)
+    _largest(len(largest), 0, matrix.data_ptr(), largest.data_ptr(), *matrix.shape, *format.block, dtype=matrix.dtype)
+    scale, codes = format.scales_for(largest), torch.empty_like(matrix, dtype=FP8)
+    _convert(matrix, scale, format.block, codes)
+    return Weight(codes, (scale,), format)
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    codes, scale = weight.data, weight.scale
-    if (
-        scale is None
-        or not (codes.is_cpu and scale.is_cpu and dtype in FLOATS)
-        or (codes.dtype, scale.dtype, scale.shape) != (FP8, torch.float32, scale_shape(codes.shape, weight.block))
-    ):
+    if not (isinstance(weight.format, BlockFp8) and dtype in FLOATS and lies_as_declared(weight)):
         return reference.dequantize(weight, dtype)
-    matrix = codes.new_empty(codes.shape, dtype=dtype)
-    _convert(codes.contiguous(), scale.contiguous(), weight.block, matrix)
+    matrix = weight.data.new_empty(weight.shape, dtype=dtype)
+    _convert(weight.data, weight.scales[0], weight.format.block, matrix)
     return matrix
 
 
-def _convert(source: Tensor, scale: Tensor, block: Block, target: Tensor) -> None:
+def _convert(source: Tensor, scale: Tensor, block: tuple[int, int], target: Tensor) -> None:
     _rescale(
         ceil_div(len(source), _ROWS_PER_TASK), 0, source.data_ptr(), scale.data_ptr(), target.data_ptr(),
         *source.shape, *block, source_dtype=source.dtype, target_dtype=target.dtype,
@@ -75,5 +73,5 @@ def _rescale(
                 if source_dtype == FP8:
                     value = where((bits & 0x7F).equals(0x7F), torch.nan, value * FP8_GAIN * scale)
                 else:
-                    value = minimum(maximum(value / scale, -reference.FP8_MAX), reference.FP8_MAX)
+                    value = minimum(maximum(value / scale, -LARGEST), LARGEST)
                 store(target_dtype, target + (first + offset) * target_dtype.itemsize, value, count)

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from ...architecture import Block, scale_shape
+from ...formats import BlockFp8, Format
 from ..operands import FLOATS, Weight
 from .language import F32, Value, item, read
 from .tiles import SPAN, Matrix
-from .vectors import FP8
 
 _ENTRY = struct.Struct("6qf4x")
 ENTRY_BYTES = _ENTRY.size
@@ -23,7 +22,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     rows: int
     columns: int
-    block: Block
+    block: tuple[int, int]
 
 
 class Table(NamedTuple):
@@ -37,15 +36,15 @@ def tabulate(weights: Iterable[Weight]) -> Table | None:
     """None unless the kernels can read all of the weights, and read them alike."""
     kinds: set[tuple] = set()
     adapter_dtypes, entries, largest_rank = set(), [], 0
-    for data, scale, block, _, _, adapters in weights:
+    for data, scales, format, _, adapters in weights:
         if not (data.is_cpu and data.is_contiguous()):
             return None
-        if scale is None:
-            kinds.add((data.dtype, data.shape, block, None, None))
-        elif scale.is_cpu and scale.is_contiguous():
-            kinds.add((data.dtype, data.shape, block, scale.dtype, scale.shape))
-        else:
-            return None
+        kind, scale_address = (format, data.dtype, data.shape), 0
+        for scale in scales:
+            if not (scale.is_cpu and scale.is_contiguous()):
+                return None
+            kind, scale_address = (*kind, scale.dtype, scale.shape), scale.data_ptr()  # type: ignore[assignment]
+        kinds.add(kind)
         adapter: tuple[float, ...] = (0, 0, 0, 0.0)
         if adapters:
             a, b, scaling, dropout = adapters[0]
@@ -59,7 +58,7 @@ def tabulate(weights: Iterable[Weight]) -> Table | None:
                 return None
             adapter_dtypes |= {a.dtype, b.dtype}
             adapter, largest_rank = (a.data_ptr(), b.data_ptr(), rank, scaling), max(largest_rank, rank)
-        entries.append(_ENTRY.pack(data.data_ptr(), 0 if scale is None else scale.data_ptr(), 0, *adapter))
+        entries.append(_ENTRY.pack(data.data_ptr(), scale_address, 0, *adapter))
     if len(kinds) != 1 or len(adapter_dtypes) > 1 or not adapter_dtypes.issubset(FLOATS):
         return None
     layout = _layout(*kinds.pop())
@@ -84,15 +83,26 @@ def is_plain(tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -
     return tensor.is_cpu and tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()
 
 
+def lies_as_declared(weight: Weight) -> bool:
+    declared = _declared(weight.format, weight.shape)
+    return all(map(is_plain, weight.parts, declared[::2], declared[1::2]))
+
+
 @cache
-def _layout(
-    dtype: torch.dtype, shape: torch.Size, block: Block, scale_dtype: torch.dtype | None, scales: torch.Size | None
-) -> Layout | None:
-    if scales is None:
-        readable = dtype in FLOATS
+def _declared(format: Format, shape: tuple[int, ...]) -> tuple:
+    """The dtype and the shape of each part."""
+    return tuple(fact for part in format.parts(shape) for fact in (getattr(torch, part.dtype), part.shape))
+
+
+@cache
+def _layout(format: Format, dtype: torch.dtype, shape: torch.Size, *scales: object) -> Layout | None:
+    """The kernels have a decoder for floats, and for FP8 in blocks that are one span wide."""
+    if format.is_packed:
+        has_decoder = isinstance(format, BlockFp8) and format.block[1] == SPAN
+        readable = has_decoder and (dtype, shape, *scales) == _declared(format, shape)
     else:
-        readable = (dtype, scale_dtype, scales, block[1]) == (FP8, torch.float32, scale_shape(shape, block), SPAN)
-    return Layout(dtype, shape[0], shape[1], block) if readable and all(shape) else None
+        readable = dtype in FLOATS
+    return Layout(dtype, shape[0], shape[1], format.tile) if readable and all(shape) else None
 
 
 class Entry:

@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import reference
+from ...formats import fp8
 from .device import cdiv, launch
 
 QUANTIZED_WIDTH = 128
 
-_FP8_MAX = tl.constexpr(reference.FP8_MAX)
-_UE8M0_LEAST_AMAX = tl.constexpr(reference.UE8M0_LEAST_AMAX)
+_FP8_MAX = tl.constexpr(fp8.LARGEST)
+_UE8M0_LEAST_AMAX = tl.constexpr(fp8.UE8M0_LEAST_AMAX)
 _LEAST_SCALE = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 

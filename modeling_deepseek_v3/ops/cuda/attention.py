@@ -12,7 +12,7 @@ from .. import reference
 from ..operands import KeyMask, Weight
 from . import flash
 from .device import cdiv, gpu_of, launch, packed, padded
-from .matrices import Matrix, matrix_of
+from .matrices import Matrix, can_decode, matrix_of
 from .products import tile_product
 
 _MOST_SPLITS = 128
@@ -69,7 +69,7 @@ def absorbed_attention(
     rank, rotary = latents.shape[2], rope_keys.shape[2]
     plain, per_head = width - rotary, len(up.data) // heads
     tiles = _fit(_DECODE_TILES, query, queries * heads, (rank, rotary), (rank, rotary), rank)
-    if tiles is None:
+    if tiles is None or not can_decode([up]):
         return reference.absorbed_attention(query, latents, rope_keys, up, mask, scale)
     query, matrix = query.contiguous(), matrix_of(up)
     tokens = query.view(-1, heads, width)

@@ -12,12 +12,14 @@ from .. import reference
 from ..operands import Weight
 from .activations import Rows
 from .device import cdiv, launch, packed, padded
-from .matrices import banks_of, dequantize
+from .matrices import banks_of, can_decode, dequantize
 from .products import Groups, dot, multiply
 from .projections import check_input
 
 
 def grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor, transposed: bool = False) -> Tensor:
+    if not can_decode(weights.values()):
+        return reference.grouped_linear(x, weights, bounds, transposed)
     groups = Groups(len(bounds) - 1, bounds=bounds.contiguous())
     banks = [bank.transposed() if transposed else bank for bank in banks_of(weights.items(), groups.size)]
     out = x.new_zeros(len(x), banks[0].outputs)

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...architecture import Block
+from ...formats import BlockFp8
+from .. import reference
 from ..operands import Weight
 from .device import cdiv, gpu_of, launch
 
@@ -25,6 +26,8 @@ _ELEMENTS = {
     torch.float32: tl.float32,
     torch.float64: tl.float64,
 }
+
+_UNSCALED_BLOCK = (128, 128)  # tiles are fitted to blocks, so plain matrices are tiled as the published ones
 
 # A CUDA graph reads the tables that it was captured with and holds no reference to them. Each takes a few kilobytes.
 _captured_tables: set[Tensor] = set()
@@ -59,7 +62,7 @@ class Matrix(NamedTuple):
         )
 
     @property
-    def block(self) -> Block:
+    def block(self) -> tuple[int, int]:
         return self.block_outputs.value, self.block_inputs.value
 
     @property
@@ -67,9 +70,18 @@ class Matrix(NamedTuple):
         return self.element.value.primitive_bitwidth // 8
 
 
+def can_decode(weights: Iterable[Weight]) -> bool:
+    return all(isinstance(weight.format, BlockFp8) or not weight.format.is_packed for weight in weights)
+
+
+def rounds_to_powers_of_two(weight: Weight) -> bool:
+    """Whether the scales of its quantized inputs do."""
+    return isinstance(weight.format, BlockFp8) and weight.format.ue8m0
+
+
 def matrix_of(weight: Weight) -> Matrix:
     stored = _stored_as(weight.data)
-    return _describe(weight, weight.data if stored == weight.data.dtype else weight.data.view(stored), weight.scale)
+    return _describe(weight, weight.data if stored == weight.data.dtype else weight.data.view(stored), _scale(weight))
 
 
 def banks_of(weights: Iterable[tuple[int, Weight]], groups: int) -> list[Matrix]:
@@ -77,8 +89,8 @@ def banks_of(weights: Iterable[tuple[int, Weight]], groups: int) -> list[Matrix]
     examples = {}
     addresses: dict[tuple, array] = defaultdict(lambda: array("q", bytes(16 * groups)))
     for group, weight in weights:
-        data, scale = weight.data, weight.scale
-        kind = data.device, data.dtype, data.shape, data.stride(), weight.block, scale is None or scale.stride()
+        data, scale = weight.data, _scale(weight)
+        kind = data.device, data.dtype, data.shape, data.stride(), weight.format, scale is None or scale.stride()
         examples[kind], table = weight, addresses[kind]
         table[group] = data.data_ptr()
         if scale is not None:
@@ -90,7 +102,7 @@ def banks_of(weights: Iterable[tuple[int, Weight]], groups: int) -> list[Matrix]
         if data.is_cuda and _is_capturing(data):
             _captured_tables.add(data)
         alignment = gcd(16, *addresses[kind][:groups])
-        banks.append(_describe(weight, data, None if weight.scale is None else scale, alignment))
+        banks.append(_describe(weight, data, scale if weight.scales else None, alignment))
     return banks
 
 
@@ -110,9 +122,14 @@ def _stored_as(data: Tensor) -> torch.dtype:
     return torch.uint8 if data.dtype == torch.float8_e4m3fn and not gpu_of(data).has_fp8 else data.dtype
 
 
+def _scale(weight: Weight) -> Tensor | None:
+    return weight.scales[0] if weight.scales else None
+
+
 def _describe(weight: Weight, data: Tensor, scale: Tensor | None, alignment: int = 16) -> Matrix:
-    scale_strides = (0, 0) if weight.scale is None else weight.scale.stride()
-    constants = map(tl.constexpr, (*weight.block, _ELEMENTS[_stored_as(weight.data)], alignment))
+    scale_strides = weight.scales[0].stride() if weight.scales else (0, 0)
+    block = weight.format.tile if weight.scales else _UNSCALED_BLOCK
+    constants = map(tl.constexpr, (*block, _ELEMENTS[_stored_as(weight.data)], alignment))
     return Matrix._make((data, scale, *weight.data.shape, *weight.data.stride(), *scale_strides, *constants))
 
 
@@ -164,8 +181,8 @@ def _dequantize(out, matrix, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    if weight.scale is None:
-        return weight.data.to(dtype)
+    if not isinstance(weight.format, BlockFp8):
+        return reference.dequantize(weight, dtype)
     rows, columns = weight.data.shape
     out = weight.data.new_empty(rows, columns, dtype=dtype)
     launch(_dequantize, (cdiv(rows, 32), cdiv(columns, 128)), out, matrix_of(weight), ROWS=32, COLUMNS=128)

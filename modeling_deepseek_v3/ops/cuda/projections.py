@@ -11,7 +11,7 @@ from .. import reference
 from ..operands import SwiGLU, Weight
 from .activations import QUANTIZED_WIDTH, Rows, activate, quantize_rows
 from .device import gpu_of, packed
-from .matrices import Matrix, matrix_of
+from .matrices import Matrix, can_decode, matrix_of, rounds_to_powers_of_two
 from .products import Groups, is_row_by_row, multiply, multiply_rows
 
 # Up to this many rows a matrix, reading it takes longer than multiplying, and activations keep their precision.
@@ -27,7 +27,7 @@ class Projection(NamedTuple):
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
-    if weight.scale is None:  # cuBLAS
+    if not (weight.format.is_packed and can_decode([weight])):  # cuBLAS
         return reference.linear(x, weight)
     rows, projection = _rows(x, weight), _projection(weight)
     out = _project(rows, _input(rows, [projection], len(rows), None), projection, len(rows), None)
@@ -38,7 +38,7 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
 
 def swiglu(x: Tensor, weights: SwiGLU) -> Tensor:
     rows = _rows(x, weights.gate)
-    if len(rows) > 1 and any(weight.scale is None for weight in weights):
+    if not can_decode(weights) or (len(rows) > 1 and not all(weight.format.is_packed for weight in weights)):
         return reference.swiglu(x, weights, linear)
     out = feed_forward(rows, [_projection(weight) for weight in weights], len(rows), None)
     return out.view(*x.shape[:-1], out.shape[1])
@@ -65,7 +65,7 @@ def feed_forward(x: Tensor, projections: Sequence[Projection], rows: int, groups
 
 
 def _rows(x: Tensor, weight: Weight) -> Tensor:
-    check_input(x, weight.data.shape[1], weight.data)
+    check_input(x, weight.shape[1], weight.data)
     return packed(x.reshape(-1, x.shape[-1]))
 
 
@@ -77,7 +77,7 @@ def check_input(x: Tensor, width: int, weight: Tensor) -> None:
 
 def _projection(weight: Weight) -> Projection:
     adapters = [(matrix_of(Weight(a)), matrix_of(Weight(b)), scaling) for a, b, scaling, _ in weight.adapters]
-    return Projection([matrix_of(weight)], adapters, weight.ue8m0)
+    return Projection([matrix_of(weight)], adapters, rounds_to_powers_of_two(weight))
 
 
 def _quantizes(x: Tensor, projection: Projection, rows: int, groups: Groups | None) -> bool:

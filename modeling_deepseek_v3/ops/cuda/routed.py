@@ -9,16 +9,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import reference
 from ..operands import SwiGLU, Weight
 from .device import cdiv, launch, packed, padded
-from .matrices import banks_of
+from .matrices import banks_of, can_decode, rounds_to_powers_of_two
 from .products import Groups
-from .projections import Projection, check_input, feed_forward
+from .projections import Projection, check_input, feed_forward, linear
 
 
 def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, SwiGLU]) -> Tensor:
     if not weights or not len(x):
         return torch.zeros_like(x)
+    if not all(map(can_decode, weights.values())):
+        return reference.experts(x, indices, gates, weights, linear)
     count, (tokens, choices), width = max(weights) + 1, indices.shape, x.shape[1]
     projections = [
         _projection(dict(zip(weights, column, strict=True)), count) for column in zip(*weights.values(), strict=True)
@@ -60,7 +63,7 @@ def _projection(weights: Mapping[int, Weight], count: int) -> Projection:
         (down,) = banks_of(((index, Weight(a)) for index, a, _ in members), count)
         (up,) = banks_of(((index, Weight(b)) for index, _, b in members), count)
         adapters.append((down, up, scaling))
-    return Projection(banks_of(weights.items(), count), adapters, next(iter(weights.values())).ue8m0)
+    return Projection(banks_of(weights.items(), count), adapters, rounds_to_powers_of_two(next(iter(weights.values()))))
 
 
 def _sort(indices: Tensor, count: int) -> Groups:

@@ -5,29 +5,27 @@ and the file only ever grows: its size says how far an interrupted run got.
 """
 
 import json
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import Tensor
+from .tensors import DTYPES, TensorSpec
 
-from modeling_deepseek_v3.checkpoint.reading import DTYPE_NAMES
-from modeling_deepseek_v3.checkpoint.tensors import TensorSpec
+if TYPE_CHECKING:
+    from torch import Tensor
 
-_DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 _HEADER_ALIGNMENT = 64
-MOST_FILES_AT_ONCE = 8
 
 
 class Entry(NamedTuple):
     """Tensors that are computed together, such as a weight and its scale. `chunks()` yields their values in order."""
 
     specs: tuple[TensorSpec, ...]
-    chunks: Callable[[], Iterable[Tensor]]
+    chunks: Callable[[], Iterable["Tensor"]]
 
     @property
     def nbytes(self) -> int:
@@ -37,8 +35,9 @@ class Entry(NamedTuple):
 class ShardWriter:
     """One file, and what is still to be written of it."""
 
-    def __init__(self, path: Path, entries: Sequence[Entry]) -> None:
-        header = _header(spec for entry in entries for spec in entry.specs)
+    def __init__(self, path: Path, entries: Sequence[Entry], metadata: Mapping[str, str] = {}) -> None:
+        entries = sorted(entries, key=lambda entry: -DTYPES[entry.specs[0].dtype][1])  # which keeps each aligned
+        header = _header((spec for entry in entries for spec in entry.specs), metadata)
         ends = list(accumulate((entry.nbytes for entry in entries), initial=len(header)))
         on_disk = path.stat().st_size if _begins_with(path, header) else 0
         finished = [end for end in ends if end <= on_disk]
@@ -49,6 +48,8 @@ class ShardWriter:
 
     def write(self) -> Iterator[int]:
         """Finish the file, yielding the size of each step."""
+        import torch
+
         with self.path.open("ab") as file:
             file.truncate(self.done)
             file.seek(self.done)
@@ -56,14 +57,18 @@ class ShardWriter:
             for entry in self._entries:
                 end = file.tell() + entry.nbytes
                 for chunk in entry.chunks():
-                    yield file.write(chunk.contiguous().view(torch.uint8).numpy().data)
+                    yield file.write(chunk.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
                 assert file.tell() == end, f"the values of {entry.specs[0].name} do not match its shape and dtype"
+            file.flush()
+            os.fsync(file.fileno())
 
 
-def write_shards(writers: Sequence[ShardWriter], advance: Callable[[int], object]) -> None:
+def write_shards(writers: Sequence[ShardWriter], advance: Callable[[int], object], workers: int) -> None:
     """Several at a time, sharing out PyTorch's threads: writing costs most, and only one thread can write to a file."""
+    import torch
+
     threads, stop = torch.get_num_threads(), threading.Event()
-    workers = min(len(writers), threads, MOST_FILES_AT_ONCE)
+    workers = min(len(writers), threads, workers)
 
     def finish(writer: ShardWriter) -> None:
         for count in writer.write():
@@ -71,6 +76,10 @@ def write_shards(writers: Sequence[ShardWriter], advance: Callable[[int], object
                 break
             advance(count)
 
+    if workers <= 1:  # in the caller's thread, whose device and process group the values may need
+        for writer in writers:
+            finish(writer)
+        return
     pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
     try:
         for finished in as_completed([pool.submit(finish, writer) for writer in writers]):
@@ -88,12 +97,12 @@ def _begins_with(path: Path, header: bytes) -> bool:
         return file.read(len(header)) == header
 
 
-def _header(specs: Iterable[TensorSpec]) -> bytes:
-    described: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header(specs: Iterable[TensorSpec], metadata: Mapping[str, str]) -> bytes:
+    described: dict[str, object] = {"__metadata__": {**metadata, "format": "pt"}}
     start = 0
     for spec in specs:
         end = start + spec.nbytes
-        described[spec.name] = {"dtype": _DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": (start, end)}
+        described[spec.name] = {"dtype": DTYPES[spec.dtype][0], "shape": spec.shape, "data_offsets": (start, end)}
         start = end
     text = json.dumps(described, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _HEADER_ALIGNMENT)

@@ -6,8 +6,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from transformers.dynamic_module_utils import get_relative_imports
-
 AutoMap = Mapping[str, str | list[str | None]]  # a tokenizer's entry names a slow and a fast class
 
 _IN_REPOSITORY = "--"  # as in "owner/name--module.Class"
@@ -40,6 +38,8 @@ def carry_over(auto_map: AutoMap, source: Path | None, folder: Path) -> AutoMap:
 
 def _files_of(module: str, source: Path) -> list[Path]:
     """The module and what it imports from beside it, or nothing if one is absent. No other file is ever read."""
+    from transformers.dynamic_module_utils import get_relative_imports  # slow, and seldom needed by the command
+
     modules = [module]
     for name in modules:  # grows as imports are found
         if not name.isidentifier() or not (source / f"{name}.py").is_file():

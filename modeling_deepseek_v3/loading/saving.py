@@ -1,0 +1,135 @@
+"""`save_pretrained`: a model's tensors and configs in the published layout."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import CommitOperationAdd, HfApi
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.utils import logging
+from transformers.utils.hub import create_and_tag_model_card
+
+from ..checkpoint.folder import Output, published, write
+from ..checkpoint.shards import Entry
+from ..checkpoint.tensors import DTYPES, TensorSpec, dtype_of, is_projection, owner_of
+from ..checkpoint.validation import stored_format
+from ..errors import UnsupportedError
+from ..formats import Scheme
+from ..layers.linear import packed_keys
+from ..units import parse_bytes
+from .mtp import dormant_as_held
+
+
+def save_weights(
+    model: Any, folder: Path, state_dict: Any, shard_size: int | str, variant: str | None, is_main_process: bool
+) -> list[str]:
+    """Returns the names of the files, in the process that wrote them."""
+    is_distributed, limit, metadata = model.is_distributed_loading_by_transformers, parse_bytes(shard_size), {}
+    if not (is_distributed or model.should_save_on_this_rank(is_main_process)):
+        return []
+    if quantizer := getattr(model, "hf_quantizer", None):
+        if not quantizer.is_serializable():
+            raise UnsupportedError(
+                f"Weights quantized with {quantizer.quantization_config.quant_method} cannot be saved"
+            )
+        own, metadata = quantizer.get_state_dict_and_metadata(model)
+        state_dict = state_dict if own is None else own
+    tensors = _published_tensors(model, model.state_dict() if state_dict is None else state_dict)
+
+    def write_all(described: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> list[str]:
+        _describe(model, described)
+        entries = [
+            Entry((TensorSpec(name, tuple(x.shape), dtype_of(x)),), lambda name=name: [fetch(name)])  # type: ignore[misc]
+            for name, x in described.items()
+        ]
+        output = published(entries, limit, variant=variant, metadata=metadata)
+        return write(folder, output, partial(_save_configs, model), tqdm=logging.tqdm)
+
+    if is_distributed:
+        from ..distributed.saving import Collector
+
+        return Collector(tensors, model.device).serve_rank_0(write_all) or []
+    for name, tensor in tensors.items():
+        is_offloaded = tensor.is_meta and any(hasattr(module, "_hf_hook") for module in model.modules())
+        if hasattr(tensor, "__tensor_flatten__") or dtype_of(tensor) not in DTYPES or tensor.is_meta != is_offloaded:
+            raise UnsupportedError(f"{name} cannot be saved: it is a {type(tensor).__name__} on {tensor.device}")
+    return write_all(
+        tensors, lambda name: load_offloaded_parameter(model, name) if tensors[name].is_meta else tensors[name]
+    )
+
+
+def save_adapter(model: Any, folder: Path, is_main_process: bool, **options: Any) -> list[str]:
+    """Transformers writes the files of an adapter that it added itself. We put them in place."""
+    if not model.should_save_on_this_rank(is_main_process):
+        return []
+    return write(
+        folder, Output({}, ("adapter_model*.safetensors",)), partial(PreTrainedModel.save_pretrained, model, **options)
+    )
+
+
+def uploader(model: Any, folder: Path, options: dict[str, Any]) -> Callable[[list[str]], object]:
+    """Creates the repository now, so that a wrong name or token shows before the save. The result uploads files."""
+    api, message = HfApi(token=options.get("token")), options.pop("commit_message", None) or "Upload model"
+    name, create_pr = options.pop("repo_id", folder.resolve().name), options.pop("create_pr", False)
+    repository = api.create_repo(name, exist_ok=True, **options).repo_id
+
+    def upload(files: list[str]) -> object:
+        create_and_tag_model_card(repository, model.model_tags, token=options.get("token")).save(folder / "README.md")
+        additions = [CommitOperationAdd(file, folder / file) for file in (*files, "README.md")]
+        return api.create_commit(repository, additions, commit_message=message, create_pr=create_pr)
+
+    return upload
+
+
+def _published_tensors(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    left_out = set(model._keys_to_ignore_on_save or ())
+    for copy, original in model.all_tied_weights_keys.items():
+        if original in state_dict and _are_tied(model, copy, original):
+            left_out.add(copy)
+    prefix = "model." if model.base_model is model else ""
+    tensors = {prefix + name: tensor for name, tensor in state_dict.items() if name not in left_out}
+    for name in model._unusually_stored.keys() & tensors.keys():
+        if _is_cast_of(tensors[name], model._unusually_stored[name]):
+            tensors[name] = model._unusually_stored[name]
+    return {name.removeprefix(prefix): tensor for name, tensor in (tensors | dormant_as_held(model)).items()}
+
+
+def _are_tied(model: Any, *names: str) -> bool:
+    """A user may since have given the head a matrix of its own."""
+    first, second = (getattr(model.get_submodule(owner_of(name)), name.rpartition(".")[2]) for name in names)
+    return first is second or (first.is_meta and second.is_meta)
+
+
+def _is_cast_of(held: Tensor, stored: Tensor) -> bool:
+    is_readable = type(held) is Tensor and not held.is_meta
+    return is_readable and held.dtype != stored.dtype and torch.equal(held, stored.to(held))
+
+
+def _describe(model: Any, tensors: Mapping[str, Tensor]) -> None:
+    """Make the config true of these tensors."""
+    config = model.config
+    config.dtype, config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
+    if (stated := config.scheme) is None:
+        return
+    own = {path: module.format for path, module in model.named_modules() if packed_keys(module)}
+    prefix = "model." if model.base_model is model else ""
+    formats = {
+        prefix + module: stored_format(module, tensors, own.get(module, stated.format))
+        for module in filter(is_projection, dict.fromkeys(map(owner_of, tensors)))
+    }
+    vars(config).pop("quantization_config", None)
+    if entry := Scheme.describing(formats, stated).entry:
+        config.quantization_config = entry
+
+
+def _save_configs(model: Any, folder: Path) -> None:
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=model.config)
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
