@@ -2,7 +2,7 @@ import os
 
 # Test workers share the cores, and a thread that spins while it waits would starve the other worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ["HF_HUB_OFFLINE"] = "1"  # importing peft makes bitsandbytes look for kernels on the hub
 
 import pytest
 import torch

@@ -180,8 +180,8 @@ def _unusual_dtypes(
 
 def _keep_activations_exact(model: Any) -> None:
     """compressed-tensors imitates a server's rounding of activations, and lets no gradient through that."""
+    exact, dtype = {"input_activations": None, "output_activations": None}, model.dtype
     for module in model.modules():
         if (scheme := getattr(module, "quantization_scheme", None)) is not None:
-            module.quantization_scheme = scheme.model_copy(
-                update={"input_activations": None, "output_activations": None}
-            )
+            module.quantization_scheme = scheme.model_copy(update=exact)
+            module.compute_dtype = dtype  # or peft would round an adapter to the dtype of the codes

@@ -18,8 +18,6 @@ from transformers import AutoModelForCausalLM, DistributedConfig
 
 from tests.support import assert_close, token_ids
 
-os.environ["HF_HUB_OFFLINE"] = "1"  # importing peft makes bitsandbytes look for kernels on the hub
-
 # Importing takes seconds, so one server does it and forks the ranks.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__, "modeling_deepseek_v3", "peft", "transformers.trainer"])

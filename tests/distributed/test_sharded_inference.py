@@ -8,7 +8,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, FineGrai
 from modeling_deepseek_v3 import UnsupportedError
 from modeling_deepseek_v3.loading.precision import Precision
 from tests.distributed.ranks import PROCESSES, join_group, load, on_ranks, own_batch
-from tests.support import TINY, assert_close, token_ids
+from tests.support import TINY, assert_close, token_ids, write_checkpoint
 
 
 def expert_bytes(model):
@@ -149,10 +149,15 @@ def test_ranks_out_of_step_are_refused_when_gradients_are_on(fp8_folder):
         trunk(own_batch())
 
 
+@pytest.fixture(scope="module")
+def six_experts(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("six"), n_routed_experts=6, n_group=2)
+
+
 @on_ranks(4)
-def test_modes_that_depend_on_the_model_are_refused(fp8_folder):
+def test_modes_that_depend_on_the_model_are_refused(fp8_folder, six_experts):
     with pytest.raises(UnsupportedError, match="must divide the 6 routed experts"):
-        load(fp8_folder, "experts", n_routed_experts=6, n_group=2)
+        load(six_experts, "experts")
     with pytest.raises(UnsupportedError, match="needs 8 layers"):
         load(fp8_folder, "pipeline")
     with pytest.raises(UnsupportedError, match="needs expert parallelism"):
