@@ -78,8 +78,6 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
         _ = self.architecture, self.scheme
         if self.hidden_act not in ACT2FN:
             raise ConfigError(f"hidden_act is {self.hidden_act!r}, which Transformers does not know")
-        if not getattr(self, "is_causal", True):
-            raise ConfigError("is_causal is false, but DeepSeek-V3 attends only to earlier tokens")
         if self.is_heterogeneous:
             raise ConfigError("per_layer_config is set, but all layers of DeepSeek-V3 share one config")
         for name in _FOREIGN_FIELDS:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache
+from transformers.masking_utils import create_causal_mask
 from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
@@ -14,10 +15,12 @@ from transformers.utils.output_capturing import capture_outputs
 
 from .configuration import DeepseekV3Config
 from .generation.mixin import DeepseekV3GenerationMixin
+from .layers.attention import registered_attention
 from .layers.decoder import DeepseekV3DecoderLayer
 from .layers.linear import Linear
-from .layers.mask import positions_and_mask
+from .layers.mask import is_causal, is_continuous_batch, may_pack, positions_and_mask
 from .layers.norm import DeepseekV3RMSNorm
+from .layers.rollback import restores_cache_on_error
 from .layers.rotary import DeepseekV3RotaryEmbedding
 from .pretrained import DeepseekV3PreTrainedModel
 from .training.losses import causal_lm_loss
@@ -47,6 +50,7 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
         self.gradient_checkpointing = False
         self.post_init()
 
+    @restores_cache_on_error
     @merge_with_config_defaults
     @capture_outputs
     def forward(
@@ -68,7 +72,9 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
             cache = DynamicCache(config=self.config)
         positions, mask = positions_and_mask(hidden, attention_mask, position_ids, cache, kwargs)
         angles = self.rotary_emb(hidden, positions)
-        kwargs.setdefault("output_attentions", self.config.output_attentions)
+        if registered_attention(self.config) and not is_continuous_batch(kwargs):
+            mask = create_causal_mask(self.config, hidden, attention_mask, cache, positions)
+            kwargs |= {"position_ids": positions, "use_cache": use_cache}
 
         for layer in islice(self.layers, self.config.num_hidden_layers):  # MTP layers may follow
             hidden = layer(hidden, position_embeddings=angles, attention_mask=mask, cache=cache, **kwargs)
@@ -87,6 +93,7 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
         self.loss_function = causal_lm_loss
         self.post_init()
 
+    @restores_cache_on_error
     @can_return_tuple
     def forward(
         self,
@@ -121,7 +128,8 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
                 **kwargs,
             )
             hidden = outputs.last_hidden_state
-            auxiliary.measure(hidden, input_ids, attention_mask, position_ids, labels, kwargs)
+            is_packed = may_pack(outputs.cache, is_causal(self.config, kwargs))
+            auxiliary.measure(hidden, input_ids, attention_mask, position_ids, is_packed, labels, kwargs)
         logits, loss = logits_and_loss(self, slice_logits_to_keep(hidden, logits_to_keep), labels, skip_logits, kwargs)
         return DeepseekV3CausalLMOutput(
             **auxiliary.added_to(loss, labels, kwargs),
@@ -137,6 +145,10 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
 class DeepseekV3ForSequenceClassification(GenericForSequenceClassification, DeepseekV3PreTrainedModel):
     """A linear head on each sequence's last token."""
 
+    forward = restores_cache_on_error(GenericForSequenceClassification.forward)
+
 
 class DeepseekV3ForTokenClassification(GenericForTokenClassification, DeepseekV3PreTrainedModel):
     """A linear head on every token."""
+
+    forward = restores_cache_on_error(GenericForTokenClassification.forward)

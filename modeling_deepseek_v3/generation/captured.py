@@ -13,10 +13,11 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache, StaticLayer
 
 from .. import ops
-from ..layers.cache import GrowingLayer, is_plain
+from ..layers.cache import LatentLayer, is_plain
+from ..layers.experts import before_replayed_experts
 from .fingerprint import fingerprint
 from .graphs import CAPTURES, Graph
-from .watch import Watch
+from .watch import ExpertChanged, Watch
 from .workspace import Workspace
 
 MOST_QUERIES = 8
@@ -87,7 +88,7 @@ class StepRunner:
                 if self.model not in _captures or _captures[self.model].fingerprint != facts:
                     _captures[self.model] = _Captures(facts)
                 self.captures = _captures[self.model]
-        self.watch = None if facts is None else Watch(self.model)
+        self.watch = None if facts is None else Watch(self.model, experts_at_use=self.device.type == "cpu")
 
     def __call__(
         self,
@@ -102,7 +103,7 @@ class StepRunner:
 
         It must append to each of these layers of the cache as many positions as its first input, (B, Q, ...), has.
         """
-        if self.is_stale():
+        if self.watch is not None and self.watch.trunk_has_changed():
             self._follow_model()
         captures, filled = self.captures, _filled_layers(cache, layers)
         form = self._form(filled, attention_mask, inputs)
@@ -114,18 +115,32 @@ class StepRunner:
         workspace = captures.workspace(cache, layers, filled, length + queries if isinstance(length, int) else 0)
         workspace.prepare(length, attention_mask)
         if (graph := workspace.graphs.get(key)) is not None:
-            graph.run(inputs)
-        elif (graph := self._capture(captures, workspace, key, function, inputs, attention_mask is not None)) is None:
+            graph = self._replay(graph, inputs)
+        else:
+            graph = self._capture(captures, workspace, key, function, inputs, attention_mask is not None)
+        if graph is None:
             return function(cache=cache, attention_mask=attention_mask, **inputs)
         _advance(filled, length, queries)
         return graph.outputs(cache)
+
+    def _replay(self, graph: Graph, inputs: dict[str, Any]) -> Graph | None:
+        assert self.watch is not None
+        token = before_replayed_experts.set(self.watch.check_chosen)
+        try:
+            graph.run(inputs)
+        except ExpertChanged:
+            self._follow_model()
+            return None
+        finally:
+            before_replayed_experts.reset(token)
+        return graph
 
     def _capture(self, captures: _Captures, workspace: Workspace, key: Hashable, *step: Any) -> Graph | None:
         with _lock:
             # While a CUDA graph is captured, PyTorch refuses to draw random numbers for any other thread.
             if self.device.type == "cuda" and any(runner.thread != self.thread for runner in _runners):
                 return None
-            self._follow_model()  # the graph outlives this call, so it must miss nothing that the watch does
+            self._follow_model()  # the graph outlives this call, so every expert must be as the fingerprint says
             if self.captures is not captures:
                 return None
             graph = workspace.capture(*step)
@@ -140,9 +155,9 @@ class StepRunner:
         if not layers:
             return None
         first, (batch, queries) = next(iter(layers.values())), _first_tensor(inputs).shape[:2]
-        if queries > MOST_QUERIES or batch != len(first.keys) or first.keys.device != self.device:
+        if queries > MOST_QUERIES or batch != _extent(first)[0] or first.device != self.device:
             return None
-        end = first.keys.shape[2] + queries if type(first) is GrowingLayer else 0
+        end = first.length + queries if type(first) is LatentLayer else 0
         # A full cache is an error. On a GPU the kernel raises it, since reading the length would mean waiting.
         if type(first) is StaticLayer and first.keys.is_cpu and first.get_seq_length() + queries > first.max_cache_len:
             return None
@@ -157,12 +172,16 @@ def _filled_layers(cache: Any, indices: range) -> dict[int, Any]:
     """The layers, if they are of one kind and length and a kernel may write to them. Else none."""
     if not is_plain(cache) or indices.stop > len(cache.layers):
         return {}
-    layers, first = {index: cache.layers[index] for index in indices}, cache.layers[indices[0]]
-    if type(first) not in (GrowingLayer, StaticLayer) or not first.is_initialized or not first.keys.numel():
-        return {}
-    kind, shape = type(first), first.keys.shape
-    is_alike = all(type(x) is kind and x.is_initialized and x.keys.shape == shape for x in layers.values())
-    return layers if is_alike else {}
+    layers = {index: cache.layers[index] for index in indices}
+    extents = set(map(_extent, layers.values()))
+    return layers if len(extents) == 1 and all(extents) else {}
+
+
+def _extent(layer: Any) -> tuple[int, ...]:
+    """The batch size, then what else like layers share. Empty for a layer that no replay may write to."""
+    if type(layer) is LatentLayer and layer.is_buffered and layer.length:
+        return layer.buffers.batch, layer.length
+    return layer.keys.shape if type(layer) is StaticLayer and layer.is_initialized else ()
 
 
 def _first_tensor(inputs: dict[str, Any]) -> Tensor:
@@ -174,7 +193,7 @@ def _advance(layers: dict[int, Any], length: int | Tensor, queries: int) -> None
         torch._foreach_add_([layer.cumulative_length for layer in layers.values()], queries)
     else:
         for layer in layers.values():
-            layer.resize(length + queries)
+            layer.length = length + queries
 
 
 def _call_plainly(name: str, function: Callable[..., Any], cache: Any, layers: range, **inputs: Any) -> Any:

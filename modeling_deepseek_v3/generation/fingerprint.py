@@ -1,21 +1,21 @@
 """Whether a model's step can be captured, and everything that a capture of it takes for granted."""
 
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Iterator
+from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.utils import output_capturing
 
+from ..layers.attention import registered_attention
 from ..layers.experts import Experts
-from ..layers.feed_forward import swiglu_of
-from ..layers.fusion import is_untouched, weight_of
+from ..layers.feed_forward import DeepseekV3MLP, swiglu_of
+from ..layers.fusion import ORDINARY_TENSORS, is_untouched, weight_of
 from ..ops import Weight
 
 _PACKAGE = __name__.partition(".")[0]
 _OWN_CODE = (f"{_PACKAGE}.layers.", f"{_PACKAGE}.modeling")
-_SETTINGS = (bool, int, float, str, tuple, type(None))
+_SETTINGS = (Number, str, tuple, Tensor, type(None))
 
 
 class _CannotCapture(Exception):
@@ -27,59 +27,55 @@ def fingerprint(model: Any) -> list[object] | None:
 
     It holds addresses and not values: a replay reads the weights anew, so a change in place needs no new capture.
     """
+    if registered_attention(model.config):
+        return None
     device = model.device
-    facts: list[object] = [device, torch.is_inference_mode_enabled(), torch.get_num_threads(), _settings(model.config)]
-
-    def note(tensor: Tensor | None) -> None:
-        if tensor is None:
-            facts.append(None)
-        elif tensor.device == device and type(tensor) in (Tensor, nn.Parameter):
-            facts.extend((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()))
-        else:
-            raise _CannotCapture
-
     try:
-        _visit(model, facts.append, note)
+        facts = [_place(x, device) if isinstance(x, Tensor) else x for x in (*_settings(model.config), *_facts(model))]
     except _CannotCapture:
         return None
-    return facts
+    return [device, torch.is_inference_mode_enabled(), torch.get_num_threads(), *facts]
 
 
-def _visit(module: nn.Module, add: Callable[[object], None], note: Callable[[Tensor | None], None]) -> None:
-    if weights := _fused_weights(module):
-        for weight in weights:
-            add((weight.format, *((low.scaling, low.dropout) for low in weight.adapters)))
-            for tensor in (*weight.scales, *weight.tensors()):
-                note(tensor)
-            if any(low.dropout for low in weight.adapters):
-                raise _CannotCapture
-        return
-    if not _runs_only_known_code(module) or module.training or getattr(module, "depends_on_length", False):
+def _facts(module: Any, is_expert: bool = False) -> Iterator[object]:
+    """A replay runs no Python, so a kernel must stand in for each module, unless it is an untouched one of ours."""
+    if is_expert or type(module) is DeepseekV3MLP:
+        for weight in swiglu_of(module) or (None,):
+            yield from _fields(weight)
+    elif (weight := weight_of(module)) is not None:
+        yield from _fields(weight)
+    elif _is_known(module) and is_untouched(module, but_for_recorders=True) and not module.training:
+        yield from (type(module), *_settings(module), *module._parameters.values(), *module._buffers.values())
+        for child in module._modules.values():
+            yield from _facts(child, isinstance(module, Experts))
+    else:
         raise _CannotCapture
-    add((type(module), type(module).forward, _settings(module)))
-    for own in (*module._parameters.values(), *module._buffers.values()):
-        note(own)
-    for child in module._modules.values():
-        # The host must pick the tokens of an expert that no kernel can stand in for.
-        if child is None or (isinstance(module, Experts) and swiglu_of(child) is None):
-            raise _CannotCapture
-        _visit(child, add, note)
 
 
-def _fused_weights(module: nn.Module) -> tuple[Weight, ...] | None:
-    weight = weight_of(module)
-    return swiglu_of(module) if weight is None else (weight,)
+def _fields(weight: Weight | None) -> Iterator[object]:
+    if weight is None or any(adapter.dropout for adapter in weight.adapters):
+        raise _CannotCapture
+    yield from _flatten(weight)
 
 
-def _runs_only_known_code(module: nn.Module) -> bool:
-    """A replay runs no Python. It may skip Transformers' own hooks, which stay once hidden states are asked for."""
+def _flatten(values: tuple[object, ...]) -> Iterator[object]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _flatten(value)
+        else:
+            yield value
+
+
+def _is_known(module: nn.Module) -> bool:
     is_known = type(module) in (nn.Embedding, nn.ModuleList) or type(module).__module__.startswith(_OWN_CODE)
-    hooks = [
-        hook for hook in module._forward_hooks.values() if getattr(hook, "__module__", "") != output_capturing.__name__
-    ]
-    others: Any = SimpleNamespace(**vars(module) | {"_forward_hooks": hooks})
-    return is_known and is_untouched(others) and module._compiled_call_impl is None
+    return is_known and not getattr(module, "depends_on_length", False)
 
 
-def _settings(owner: object) -> list[tuple[str, object]]:
-    return [(name, value) for name, value in vars(owner).items() if isinstance(value, _SETTINGS) and name[0] != "_"]
+def _settings(owner: object) -> Iterator[object]:
+    return _flatten(tuple(item for item in vars(owner).items() if isinstance(item[1], _SETTINGS) and item[0][0] != "_"))
+
+
+def _place(tensor: Tensor, device: torch.device) -> tuple[object, ...]:
+    if tensor.device != device or type(tensor) not in ORDINARY_TENSORS:
+        raise _CannotCapture
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -16,6 +16,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..errors import UnsupportedError
+from ..layers.mask import is_causal
 from .backoff import Backoff
 from .captured import StepRunner
 from .drafter import Drafter
@@ -77,6 +78,8 @@ class Speculation(_StandIn):
     def _prefill(self, input_ids: Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
         if not (config.use_cache and model_kwargs["cache"].is_croppable):
             raise UnsupportedError("use_mtp needs a cache that can drop rejected drafts: a dynamic or a static one")
+        if not is_causal(self.config, model_kwargs):
+            raise UnsupportedError("use_mtp needs causal attention: with is_causal=False, tokens would see the drafts")
         prefill = _Prefill(self.model, self.drafter)
         outputs = GenerationMixin._prefill(prefill, input_ids, config, model_kwargs, **kwargs)
         self.cache = outputs.cache

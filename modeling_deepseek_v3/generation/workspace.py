@@ -1,15 +1,15 @@
 """The memory that captured steps read and write, at addresses that never change."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.dlpack import from_dlpack, to_dlpack
 from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
-from ..layers.cache import Buffers, CapturedLayer, GrowingLayer, capacity_for, lies_in
+from .. import ops
+from ..layers.cache import Buffers, LatentLayer, capacity_for, history_of
 from .graphs import Graph
 
 # However short the prompts, a batch gets room for this many tokens in all, so that later calls fit too.
@@ -25,47 +25,42 @@ class Workspace:
     def __init__(self, layers: dict[int, Any], end: int) -> None:
         self.graphs: dict[Hashable, Graph] = {}
         self.buffers: dict[int, Buffers] = {}
-        self._loans: list[StorageWeakRef] = []
         first = next(iter(layers.values()))
         self.batch, self.is_static = len(first.keys), type(first) is StaticLayer
         self.capacity = first.max_cache_len if self.is_static else max(capacity_for(end), _LEAST_TOKENS // self.batch)
         for index, layer in layers.items():  # one at a time, so that two copies of the whole cache never coexist
             if self.is_static:
-                self.buffers[index] = layer.keys, layer.values
+                self.buffers[index] = Buffers(history_of(layer))
             else:
-                keys, values = (
-                    x.new_zeros(self.batch, 1, self.capacity, x.shape[3]) for x in (layer.keys, layer.values)
-                )
-                self.buffers[index] = keys, values
-                self._lend(index, layer)
+                self.buffers[index] = Buffers.like(history_of(layer), self.capacity)
+                layer.move_to(self.buffers[index])
+        self._borrowers = WeakSet(layers.values())
         self.length = first.keys.new_zeros((), dtype=torch.int64)
         self.valid = first.keys.new_zeros(self.batch, self.capacity, dtype=torch.bool)
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for pair in self.buffers.values() for buffer in pair)
+        return sum(x.nbytes for buffers in self.buffers.values() for x in buffers.tensors.values())
 
     def holds(self, layers: dict[int, Any], end: int) -> bool:
-        return end <= self.capacity and all(lies_in(layer, self.buffers[index]) for index, layer in layers.items())
+        """Whether a replay would write into these layers, and over nothing that a caller has kept."""
+        pairs = zip(layers.values(), self.buffers.values(), strict=True)
+        if self.is_static:
+            return all(x is own.tensors[name] for layer, own in pairs for name, x in history_of(layer).items())
+        return all(layer.buffers is own and own.may_write(layer.length, end) for layer, own in pairs)
 
     def lend_to(self, layers: dict[int, Any], end: int) -> bool:
-        """Move the layers here, if they fit and nothing refers any more to the last borrower's keys."""
+        """Move the layers here, if they fit and nothing refers any more to the last borrower or its keys."""
         first = next(iter(layers.values()))
-        fits = type(first) is GrowingLayer and len(first.keys) == self.batch and end <= self.capacity
-        if not fits or not all(loan.expired() for loan in self._loans):
+        fits = type(first) is LatentLayer and first.buffers.batch == self.batch
+        if not fits or self._borrowers or not all(own.may_write(0, end) for own in self.buffers.values()):
             return False
-        self._loans = []
+        self._borrowers.update(layers.values())
         for index, layer in layers.items():
-            for buffer in self.buffers[index]:
-                buffer.zero_()
-            self._lend(index, layer)
+            for tensor in self.buffers[index].tensors.values():
+                tensor.zero_()
+            layer.move_to(self.buffers[index])
         return True
-
-    def _lend(self, index: int, layer: GrowingLayer) -> None:
-        """The same memory under a storage of its own, whose end shows that no view of it is left."""
-        keys, values = (from_dlpack(to_dlpack(buffer)) for buffer in self.buffers[index])
-        self._loans += [StorageWeakRef(keys.untyped_storage()), StorageWeakRef(values.untyped_storage())]
-        layer.move_to((keys, values))
 
     def prepare(self, length: int | Tensor, mask: Tensor | None) -> None:
         self.length.fill_(length)
@@ -74,12 +69,24 @@ class Workspace:
             self.valid[:, mask.shape[1] :] = False
 
     def capture(self, function: Callable[..., Any], inputs: dict[str, Any], is_masked: bool) -> Graph:
-        layers = {index: CapturedLayer(buffers, self.length) for index, buffers in self.buffers.items()}
-        cache = Cache([layers.get(index, DynamicLayer()) for index in range(max(layers) + 1)])
-
         def step(**arguments: Any) -> Any:
-            for layer in layers.values():
-                layer.appended = 0
+            layers = {index: _CapturedLayer(buffers, self.length) for index, buffers in self.buffers.items()}
+            cache = Cache([layers.get(index, DynamicLayer()) for index in range(max(layers) + 1)])
             return function(cache=cache, attention_mask=self.valid if is_masked else None, **arguments)
 
         return Graph(step, inputs, self.length.device)
+
+
+class _CapturedLayer(LatentLayer):
+    """A layer within one captured step. Its `length` counts from a start that the step reads from memory."""
+
+    def __init__(self, buffers: Buffers, start: Tensor) -> None:
+        self.buffers, self.start, self.length = buffers, start, 0
+
+    def get_seq_length(self) -> Any:
+        return self.start + self.length if self.length else self.start
+
+    def extend(self, new: Mapping[str, Tensor]) -> ops.Slots:
+        slots = self.buffers.slots(self.get_seq_length())
+        self.length += new["latents"].shape[1]
+        return slots

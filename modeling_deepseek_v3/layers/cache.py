@@ -1,82 +1,117 @@
-"""The latent history in Transformers' caches: latents are its keys, and rotary keys its values, for one head."""
+"""The latent history in Transformers' caches, laid out as stock lays it out: one head, and no spare room in sight."""
 
-from typing import Any
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch.utils.dlpack import from_dlpack, to_dlpack
 from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
 from .. import ops
 
-Buffers = tuple[Tensor, Tensor]  # latents (B, 1, S, R) and rotary keys (B, 1, S, P)
+# Each buffer's name in `ops.Slots`, and the attribute of a cache layer that shows it.
+ATTRIBUTES = {"latents": "keys", "rope_keys": "values"}
 
 
 def capacity_for(length: int) -> int:
     return length + max(length // 4, 256)
 
 
-class GrowingLayer(DynamicLayer):
-    """A dynamic layer whose keys and values are views of buffers with room to spare, so appending copies nothing."""
+def history_of(layer: Any) -> dict[str, Tensor]:
+    return {name: getattr(layer, attribute) for name, attribute in ATTRIBUTES.items()}
 
-    keys: Any
-    values: Any
-    _buffers: Buffers | None = None
 
-    def __copy__(self) -> DynamicLayer:
-        """Two layers must not append to the same buffers, so a shallow copy gets its own when it first grows."""
-        twin = DynamicLayer()
-        vars(twin).update(vars(self), _buffers=None)
-        return twin
+class Buffers:
+    """One layer's memory: a tensor (B, 1, capacity, width) for each name. It knows which views of it are still held."""
 
-    def extend(self, latent: Tensor, rope_key: Tensor) -> ops.Slots:
-        """Grow by as many positions as `latent` has, and say where they are."""
-        if not self.is_initialized:
-            self.lazy_initialization(latent, rope_key)
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.tensors = tensors
+        first = next(iter(tensors.values()))
+        self.batch, _, self.capacity, _ = first.shape
+        self.device, self.is_inference = first.device, first.is_inference()
+        self._loans: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
+
+    @classmethod
+    def like(cls, samples: Mapping[str, Tensor], capacity: int) -> Self:
+        """Zeros, since saving a view saves the memory around it too."""
+        return cls({name: x.new_zeros(len(x), 1, capacity, x.shape[-1]) for name, x in samples.items()})
+
+    def slots(self, start: int | Tensor, end: int | None = None) -> ops.Slots:
+        return ops.Slots(**{name: x[:, 0, :end] for name, x in self.tensors.items()}, start=start)
+
+    def lend(self, name: str, length: int) -> Tensor:
+        """The first positions, under a storage of their own, which lives as long as any view of them."""
+        view = self.tensors[name].narrow(2, 0, length)
+        if not (torch.compiler.is_compiling() or view.is_meta):
+            view = from_dlpack(to_dlpack(view))
+            self._loans[view.untyped_storage()] = length
+        return view
+
+    def may_write(self, start: int, end: int) -> bool:
+        is_lent = self._loans and max(self._loans.values(), default=0) > start
+        return end <= self.capacity and self.is_inference == torch.is_inference_mode_enabled() and not is_lent
+
+
+class LatentLayer(DynamicLayer):
+    """A dynamic layer that appends in place, into buffers with room to spare.
+
+    Reading `keys` or `values` borrows a view of a buffer. Assigning to them, as the inherited methods do, hides the
+    buffers until the next `extend` moves the history into new ones.
+    """
+
+    buffers: Buffers
+    length: int
+
+    def __getattr__(self, attribute: str) -> Tensor:
+        for name, shown_as in ATTRIBUTES.items():
+            if attribute == shown_as:
+                return self.buffers.lend(name, self.length)
+        raise AttributeError(attribute)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a stock layer that holds the history alone."""
+        state = {key: value for key, value in vars(self).items() if key not in ("buffers", "length")}
+        if self.is_initialized:
+            state |= {ATTRIBUTES[name]: x.clone() for name, x in history_of(self).items()}
+        return DynamicLayer, (), state
+
+    def __deepcopy__(self, memo: object) -> DynamicLayer:
+        return copy.copy(self)
+
+    @property
+    def is_buffered(self) -> bool:
+        return not any(map(vars(self).__contains__, ATTRIBUTES.values()))
+
+    def get_seq_length(self) -> int:
+        return self.length if self.is_buffered else super().get_seq_length()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if self.is_buffered and tokens_to_remove <= 0:
+            self.length = max(0, self.length + int(tokens_to_remove))
+        else:
+            super().crop(tokens_to_remove)
+
+    def extend(self, new: Mapping[str, Tensor]) -> ops.Slots:
+        """Grow by as many positions as the new tensors (B, Q, width) have, and say where they are."""
+        batch, count, _ = new["latents"].shape
         start = self.get_seq_length()
-        end = start + latent.shape[1]
-        if self._buffers is None or not self._has_room(self._buffers, end):
-            self.move_to((_buffer(latent, capacity_for(end)), _buffer(rope_key, capacity_for(end))))
-        self.resize(end)
-        return ops.Slots(self.keys.squeeze(1), self.values.squeeze(1), start)
+        if start and batch != (held := self.buffers.batch if self.is_buffered else len(self.keys)):
+            raise ValueError(f"The cache holds {held} sequences, but the input has {batch}")
+        if not (start and self.is_buffered and self.buffers.may_write(start, start + count)):
+            self.move_to(Buffers.like(new, capacity_for(start + count)))
+        self.length = start + count
+        return self.buffers.slots(start, self.length)
 
     def move_to(self, buffers: Buffers) -> None:
         if length := self.get_seq_length():
-            buffers[0][:, :, :length], buffers[1][:, :, :length] = self.keys, self.values
-        self._buffers = buffers
-        self.resize(length)
-
-    def resize(self, length: int) -> None:
-        assert self._buffers is not None
-        self.keys, self.values = self._buffers[0].narrow(2, 0, length), self._buffers[1].narrow(2, 0, length)
-
-    def _has_room(self, buffers: Buffers, end: int) -> bool:
-        is_writable = buffers[0].is_inference() == torch.is_inference_mode_enabled()
-        return lies_in(self, buffers) and end <= buffers[0].shape[2] and is_writable
-
-
-class CapturedLayer(StaticLayer):
-    """A layer as a captured step sees it. All share one length, which the step only reads."""
-
-    appended = 0  # in this step
-
-    def __init__(self, buffers: Buffers, length: Tensor) -> None:
-        super().__init__(buffers[0].shape[2])
-        (self.keys, self.values), self.cumulative_length, self.is_initialized = buffers, length, True
-
-    def get_seq_length(self) -> Tensor:
-        return self.cumulative_length + self.appended if self.appended else self.cumulative_length
-
-    def extend(self, latent: Tensor, rope_key: Tensor) -> ops.Slots:
-        slots = ops.Slots(self.keys.squeeze(1), self.values.squeeze(1), self.get_seq_length())
-        self.appended += latent.shape[1]
-        return slots
-
-
-def lies_in(layer: Any, buffers: Buffers) -> bool:
-    """Beam search and its like replace a layer's tensors by ones of their own."""
-    keys, values = layer.keys, layer.values
-    is_same_batch = keys.shape[0] == buffers[0].shape[0]
-    return is_same_batch and keys.data_ptr() == buffers[0].data_ptr() and values.data_ptr() == buffers[1].data_ptr()
+            for name, history in history_of(self).items():
+                buffers.tensors[name][:, :, :length] = history
+        self.buffers, self.length, self.device, self.is_initialized = buffers, length, buffers.device, True
+        for attribute in ATTRIBUTES.values():
+            vars(self).pop(attribute, None)
 
 
 def is_plain(cache: Any) -> bool:
@@ -95,19 +130,19 @@ def rotate_and_append(
     cache_arguments: dict[str, Any],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The rotated query, and the latents (B, S, R) and rotary keys (B, S, P) of the whole history."""
-    layer: Any = _writable_layer(cache, layer_idx, latent)
-    if isinstance(layer, (GrowingLayer, CapturedLayer)):
-        slots = layer.extend(latent, rope_key)
+    layer = _writable_layer(cache, layer_idx)
+    if isinstance(layer, LatentLayer):
+        slots = layer.extend({"latents": latent, "rope_keys": rope_key})
     elif layer is not None:
         if not layer.is_initialized:
             layer.lazy_initialization(latent[:, None], rope_key[:, None])
-        slots = ops.Slots(layer.keys.squeeze(1), layer.values.squeeze(1), layer.cumulative_length)
+        slots = ops.Slots(**{name: x[:, 0] for name, x in history_of(layer).items()}, start=layer.cumulative_length)
     else:
         slots = ops.Slots(latent.new_empty(latent.shape), latent.new_empty(rope_key.shape), 0)
 
     query = ops.rope_and_store(query, latent, rope_key, *angles, interleaved, slots)
 
-    if type(layer) is StaticLayer:
+    if isinstance(layer, StaticLayer):
         layer.cumulative_length.add_(latent.shape[1])
     elif layer is None and cache is not None:
         keys, values = cache.update(slots.latents[:, None], slots.rope_keys[:, None], layer_idx, kwargs=cache_arguments)
@@ -115,21 +150,17 @@ def rotate_and_append(
     return query, slots.latents, slots.rope_keys
 
 
-def _writable_layer(cache: Cache | None, layer_idx: int, latent: Tensor) -> GrowingLayer | StaticLayer | None:
-    """The layer, if a kernel may write into it. Any other goes through `Cache.update`."""
-    if cache is None or latent.requires_grad or not is_plain(cache):
+def _writable_layer(cache: Cache | None, layer_idx: int) -> LatentLayer | StaticLayer | None:
+    """The layer, if a kernel may write into it. Any other goes through `Cache.update`, as does what backward reads."""
+    if cache is None or torch.is_grad_enabled() or not is_plain(cache):
         return None
     if cache.layer_class_to_replicate is not None:
         cache.layers += [cache.layer_class_to_replicate() for _ in range(len(cache.layers), layer_idx + 1)]
     layer = cache.layers[layer_idx]
-    if type(layer) in (StaticLayer, CapturedLayer):
+    if type(layer) is StaticLayer:
         return layer
     if torch.compiler.is_compiling():
         return None
     if type(layer) is DynamicLayer:
-        layer.__class__ = GrowingLayer
-    return layer if type(layer) is GrowingLayer else None
-
-
-def _buffer(new: Tensor, capacity: int) -> Tensor:
-    return new.new_empty(new.shape[0], 1, capacity, new.shape[2])
+        layer.__class__ = LatentLayer
+    return layer if isinstance(layer, LatentLayer) else None

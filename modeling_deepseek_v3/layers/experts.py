@@ -1,6 +1,7 @@
 """The routed experts of one layer, each run on the device that holds it."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,9 @@ from .feed_forward import swiglu_of
 from .read_ahead import read_ahead
 
 Fused = dict[int, ops.SwiGLU]
+
+# Called within a replayed step on a CPU, with a layer's experts and the router's choice, before any of them is read.
+before_replayed_experts: ContextVar[Callable[["Experts", Tensor], None]] = ContextVar("before_replayed_experts")
 
 _CPU = torch.device("cpu")
 # Round figures that decide when copying an expert to a GPU beats running it on the CPU.
@@ -44,6 +48,8 @@ class Experts(nn.ModuleList):
                 fused.setdefault(device, {})[index] = weights
             else:
                 called[index] = partial(ops.reference.swiglu, weights=weights, linear=_project_in_place)
+        if is_recording():
+            on_host(self._announce, indices)
         if self.is_split and not torch.compiler.is_compiling():
             on_host(self._read_chosen, indices, fused.get(_CPU, {}), called)
 
@@ -62,6 +68,10 @@ class Experts(nn.ModuleList):
         """The chosen experts, or all where the host must not wait for the router: on a single GPU, and in a graph."""
         may_look = (indices.is_cpu or self.is_split) and not (torch.compiler.is_compiling() or is_recording())
         return _chosen(indices) if may_look else range(len(self))
+
+    def _announce(self, indices: Tensor) -> None:
+        if listener := before_replayed_experts.get(None):
+            listener(self, indices)
 
     def _read_chosen(self, indices: Tensor, on_cpu: Fused, called: Container[int]) -> None:
         chosen = _chosen(indices)

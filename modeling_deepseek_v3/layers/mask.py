@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
+from ..errors import UnsupportedError
 from ..ops import KeyMask
 
 # Few enough queries for `ops.latent_attention` to choose the absorbed form, and so expand no request's history.
@@ -22,20 +23,23 @@ def positions_and_mask(
     arguments: dict[str, Any],
     layer_idx: int = 0,
 ) -> tuple[Tensor, KeyMask]:
-    """Causal order and padding. With no mask and no history, positions that restart mark packed sequences."""
+    """Causal order and padding. With no mask and no cache, positions that restart mark packed sequences."""
     batch, queries, _ = hidden.shape
+    causal = arguments.get("is_causal") is not False
     if is_continuous_batch(arguments) and position_ids is not None:
+        if not causal:
+            raise UnsupportedError("Continuous batching reads a prompt in parts, so is_causal cannot be false")
         return position_ids, _mask_of_requests(queries, arguments)
     past = 0 if cache is None else cache.get_query_offset(layer_idx)
-    is_first = isinstance(past, int) and past == 0
+    starts_causally = causal and isinstance(past, int) and past == 0
     order = torch.arange(queries, device=hidden.device)[None] + past
-    end = (order + 1).expand(batch, -1).contiguous()
+    end = ((order if causal else order[:, -1:]) + 1).expand(batch, queries).contiguous()
     positions = order if position_ids is None else position_ids
 
     if attention_mask is None:
-        start = _sequence_starts(positions, order) if position_ids is not None and is_first else None
+        start = _sequence_starts(positions, order) if position_ids is not None and may_pack(cache, causal) else None
         start = None if start is None else start.expand(batch, -1).contiguous()
-        return positions, KeyMask(end, start, is_plain_causal=is_first and start is None)
+        return positions, KeyMask(end, start, is_plain_causal=starts_causally and start is None)
     if attention_mask.ndim == 4:
         return positions, KeyMask(end, custom=attention_mask.to(hidden.device))
     if attention_mask.ndim != 2 or len(attention_mask) != batch:
@@ -43,9 +47,19 @@ def positions_and_mask(
     if isinstance(past, int) and attention_mask.shape[1] < past + queries:
         raise ValueError(f"attention_mask covers {attention_mask.shape[1]} tokens, but there are {past + queries}")
     valid = attention_mask.to(hidden.device, torch.bool).contiguous()
-    if is_first and _may_read_values() and valid.all():
+    if starts_causally and _may_read_values() and valid.all():
         return positions, KeyMask(end, is_plain_causal=True)
     return positions, KeyMask(end, valid=valid)
+
+
+def is_causal(config: Any, arguments: dict[str, Any]) -> bool:
+    """For code outside the trunk. Within it, Transformers has put the config's value among the arguments."""
+    return arguments.get("is_causal", getattr(config, "is_causal", None)) is not False
+
+
+def may_pack(cache: Cache | None, causal: bool) -> bool:
+    """Whether a break in `position_ids` starts a new sequence."""
+    return cache is None and causal
 
 
 def is_continuous_batch(arguments: dict[str, Any]) -> bool:

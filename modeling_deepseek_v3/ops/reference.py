@@ -128,7 +128,8 @@ def rope_and_store(
 ) -> Tensor:
     """Store the latent (B, Q, R) and the rotated key (B, Q, P); return the query (B, Q, H, N + P), rotated.
 
-    `cos` and `sin` are FP32, (B or 1, Q, P / 2).
+    `cos` and `sin` are FP32, (B or 1, Q, P / 2). With `interleaved`, each input pair lies side by side. Either way the
+    result has all first members, then all second ones, as in the caches of Transformers.
     """
     positions = torch.arange(query.shape[1], device=query.device) + slots.start
     slots.latents.index_copy_(1, positions, latent.to(slots.latents.dtype))
@@ -138,10 +139,8 @@ def rope_and_store(
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    pair_axis = -1 if interleaved else -2
-    real, imaginary = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_axis)
-    turned = [real * cos - imaginary * sin, imaginary * cos + real * sin]
-    return torch.stack(turned, pair_axis).flatten(-2).to(x.dtype)
+    real, imaginary = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(-1 if interleaved else -2)
+    return torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin], -1).to(x.dtype)
 
 
 def absorbed_attention(
@@ -162,7 +161,7 @@ def absorbed_attention(
 
 def expanded_attention(query: Tensor, expanded: Tensor, rope_keys: Tensor, mask: KeyMask, scale: float) -> Tensor:
     """(B, Q, H, V): attention over per-head keys and values, `expanded` (B, S, H, N + V)."""
-    query, key, value = _heads_first(query, expanded, rope_keys)
+    query, key, value = heads_first(query, expanded, rope_keys)
     value_width = value.shape[-1]
     width = max(value_width, key.shape[-1])  # PyTorch's flash kernels need one width
     query, key, value = (F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (query, key, value))
@@ -183,7 +182,7 @@ def attention_with_weights(
     query: Tensor, expanded: Tensor, rope_keys: Tensor, mask: KeyMask, scale: float, dropout: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """`expanded_attention`, and its probabilities (B, H, Q, S)."""
-    query, key, value = _heads_first(query, expanded, rope_keys)
+    query, key, value = heads_first(query, expanded, rope_keys)
     weights = _softmax((query @ key.mT).to(_wide(query)) * scale, mask).to(value.dtype)
     weights = F.dropout(weights, dropout, training=dropout > 0)
     return (weights @ value).transpose(1, 2), weights
@@ -209,7 +208,7 @@ def _softmax(scores: Tensor, mask: KeyMask) -> Tensor:
     return scores.masked_fill(~seen, torch.finfo(scores.dtype).min).softmax(-1) * seen
 
 
-def _heads_first(query: Tensor, expanded: Tensor, rope_keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def heads_first(query: Tensor, expanded: Tensor, rope_keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     plain_width = query.shape[-1] - rope_keys.shape[-1]
     shared = rope_keys[:, :, None].expand(-1, -1, query.shape[2], -1).to(expanded.dtype)
     key = torch.cat([expanded[..., :plain_width], shared], -1)

@@ -47,10 +47,13 @@ class AuxiliaryLosses:
         input_ids: Tensor | None,
         attention_mask: Tensor | None,
         position_ids: Tensor | None,
+        is_packed: bool,
         labels: Tensor | None,
         arguments: dict[str, Any],
     ) -> None:
         """MTP comes first, since its routers count in the balance loss."""
+        if attention_mask is None and not is_packed and any(self._weights.values()):
+            attention_mask = hidden.new_ones(hidden.shape[:2])  # under a mask each row is one sequence, as in the trunk
         if labels is not None and self._weights["mtp_loss"]:
             targets = next_tokens(labels, **arguments)
             self._terms["mtp_loss"] = mtp_loss(self._trunk, hidden, input_ids, targets, attention_mask, position_ids)

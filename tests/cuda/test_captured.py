@@ -16,7 +16,6 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
 from modeling_deepseek_v3.generation import captured, graphs, workspace
-from modeling_deepseek_v3.layers import cache as cache_module
 from modeling_deepseek_v3.ops import recording
 from tests.support import assert_close, token_ids, write_checkpoint
 
@@ -358,15 +357,6 @@ def test_captures_keep_nothing_alive(fp8_folder, monkeypatch):
     del model
     gc.collect()
     assert weight() is None
-
-
-def test_a_growing_layer_copies_only_when_it_is_full():
-    layer, addresses = cache_module.GrowingLayer(), set()
-    for position in range(300):
-        slots = layer.extend(torch.zeros(1, 1, 2), torch.zeros(1, 1, 1))
-        slots.latents[:, slots.start] = position
-        addresses.add(layer.keys.data_ptr())
-    assert layer.keys[0, 0, :, 0].tolist() == list(range(300)) and len(addresses) == 2
 
 
 class FakeCudaGraph:

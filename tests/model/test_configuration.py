@@ -67,7 +67,6 @@ def test_published_spellings_load_with_no_warning(tmp_path, no_warnings, rope, l
         ("index_topk", 2048),
         ("sliding_window", 128),
         ("mlp_bias", True),
-        ("is_causal", False),
         ("per_layer_config", {0: {"intermediate_size": 16}}),
     ],
 )

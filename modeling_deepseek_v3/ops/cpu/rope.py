@@ -1,12 +1,14 @@
 """Rotating queries and keys, and writing the cache."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from .. import reference
 from ..operands import Slots
 from ..recording import is_recording
-from .language import F32, Value, Variable, ceil_div, constant, loop, minimum, read, shuffle, when
+from .language import Value, Variable, ceil_div, loop, minimum, read, shuffle, when
 from .launch import Kernel
 from .target import LANES
 from .vectors import copy, load, store, strips
@@ -55,7 +57,7 @@ def _rotate_and_store(
     *, dtype: torch.dtype, width: int, rank: int, rotary: int, interleaved: bool,
 ) -> None:  # fmt: skip
     size, plain = dtype.itemsize, width - rotary
-    rotate = _rotate_neighbours if interleaved else _rotate_halves
+    rotate = partial(_rotate, dtype, pairs=rotary // 2, interleaved=interleaved)
     start = Variable(given_start)
     with when(counter > 0):
         start.set(read(counter))
@@ -65,26 +67,23 @@ def _rotate_and_store(
             slot = latents + (sequence * latents_per_sequence + key * latents_per_key) * size
             copy(dtype, latent + token * (rank * size), dtype, slot, rank)
             slot = rope_keys + (sequence * rope_keys_per_sequence + key * rope_keys_per_key) * size
-            rotate(dtype, rope_key + token * (rotary * size), slot, cos + angles, sin + angles, rotary)
+            rotate(rope_key + token * (rotary * size), slot, cos + angles, sin + angles)
         for head in loop(token * heads, (token + 1) * heads):
             source, target = query + head * (width * size), rotated + head * (width * size)
             copy(dtype, source, dtype, target, plain)
-            rotate(dtype, source + plain * size, target + plain * size, cos + angles, sin + angles, rotary)
+            rotate(source + plain * size, target + plain * size, cos + angles, sin + angles)
 
 
-def _rotate_neighbours(dtype: torch.dtype, source: Value, target: Value, cos: Value, sin: Value, width: int) -> None:
-    for offset, count in strips(width):
-        x, pairs = load(dtype, source + offset * dtype.itemsize, count), None if count is None else count // 2
-        cosines, sines = (load(torch.float32, angles + offset * 2, pairs, LANES // 2) for angles in (cos, sin))
-        cosines, sines = (shuffle(half, half, (lane // 2 for lane in range(LANES))) for half in (cosines, sines))
-        turned = shuffle(x, x, (lane ^ 1 for lane in range(LANES))) * constant(F32, [-1.0, 1.0] * (LANES // 2))
-        store(dtype, target + offset * dtype.itemsize, x * cosines + turned * sines, count)
-
-
-def _rotate_halves(dtype: torch.dtype, source: Value, target: Value, cos: Value, sin: Value, width: int) -> None:
-    for offset, count in strips(width // 2):
-        lower, upper = offset * dtype.itemsize, (offset + width // 2) * dtype.itemsize
-        real, imaginary = load(dtype, source + lower, count), load(dtype, source + upper, count)
+def _rotate(
+    dtype: torch.dtype, source: Value, target: Value, cos: Value, sin: Value, *, pairs: int, interleaved: bool
+) -> None:
+    for offset, count in strips(pairs):
+        lower, upper = offset * dtype.itemsize, (offset + pairs) * dtype.itemsize
+        if interleaved:
+            both = load(dtype, source + lower * 2, None if count is None else count * 2, 2 * LANES)
+            real, imaginary = (shuffle(both, both, range(first, 2 * LANES, 2)) for first in (0, 1))
+        else:
+            real, imaginary = load(dtype, source + lower, count), load(dtype, source + upper, count)
         cosines, sines = (load(torch.float32, angles + offset * 4, count) for angles in (cos, sin))
         store(dtype, target + lower, real * cosines - imaginary * sines, count)
         store(dtype, target + upper, imaginary * cosines + real * sines, count)

@@ -48,21 +48,16 @@ def _rotate(
 ):
     pairs = tl.arange(0, PADDED_PAIRS)[None, :]
     cosines, sines = tl.load(cos + pairs, pairs < PAIRS, 0.0), tl.load(sin + pairs, pairs < PAIRS, 0.0)
+    mask = present & (pairs < PAIRS)
     if INTERLEAVED:
         columns = tl.arange(0, 2 * PADDED_PAIRS)[None, :]
-        mask = present & (columns < 2 * PAIRS)
-        values = tl.load(source + columns, mask, 0.0).to(tl.float32)
+        values = tl.load(source + columns, present & (columns < 2 * PAIRS), 0.0).to(tl.float32)
         real, imaginary = tl.split(tl.reshape(values, (values.shape[0], PADDED_PAIRS, 2)))
     else:
-        mask = present & (pairs < PAIRS)
         real = tl.load(source + pairs, mask, 0.0).to(tl.float32)
         imaginary = tl.load(source + PAIRS + pairs, mask, 0.0).to(tl.float32)
-    real, imaginary = real * cosines - imaginary * sines, imaginary * cosines + real * sines
-    if INTERLEAVED:
-        tl.store(target + columns, tl.interleave(real, imaginary), mask)
-    else:
-        tl.store(target + pairs, real, mask)
-        tl.store(target + PAIRS + pairs, imaginary, mask)
+    tl.store(target + pairs, real * cosines - imaginary * sines, mask)
+    tl.store(target + PAIRS + pairs, imaginary * cosines + real * sines, mask)
 
 
 @triton.jit(do_not_specialize=["start", "capacity", "queries"])
