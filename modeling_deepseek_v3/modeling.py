@@ -116,6 +116,8 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
 
         `skip_logits` computes the loss without ever holding all the logits. It is the default in `Trainer`'s steps.
         """
+        if use_cache is None and (balance_loss_weight or mtp_loss_weight):
+            use_cache = False  # this is training, and a cache would join packed sequences
         with AuxiliaryLosses(self.model, balance_loss_weight, mtp_loss_weight) as auxiliary:
             outputs = self.model(
                 input_ids=input_ids,

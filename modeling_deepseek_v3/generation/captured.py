@@ -76,7 +76,7 @@ class StepRunner:
 
     def is_stale(self) -> bool:
         """A logits processor, a streamer or another thread may change the model in the middle of a call."""
-        return self.watch is not None and self.watch.has_changed()
+        return self.watch is not None and not self.watch.latest_step_holds()
 
     def _follow_model(self) -> None:
         facts = fingerprint(self.model)
@@ -88,7 +88,8 @@ class StepRunner:
                 if self.model not in _captures or _captures[self.model].fingerprint != facts:
                     _captures[self.model] = _Captures(facts)
                 self.captures = _captures[self.model]
-        self.watch = None if facts is None else Watch(self.model, experts_at_use=self.device.type == "cpu")
+        # On a GPU the host does not learn which experts are chosen, but it reads them all while the last step runs.
+        self.watch = None if facts is None else Watch(self.model, experts_when_chosen=self.device.type == "cpu")
 
     def __call__(
         self,
@@ -103,7 +104,7 @@ class StepRunner:
 
         It must append to each of these layers of the cache as many positions as its first input, (B, Q, ...), has.
         """
-        if self.watch is not None and self.watch.trunk_has_changed():
+        if self.watch is not None and not self.watch.allows_next_step():
             self._follow_model()
         captures, filled = self.captures, _filled_layers(cache, layers)
         form = self._form(filled, attention_mask, inputs)

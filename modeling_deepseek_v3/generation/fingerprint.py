@@ -45,7 +45,13 @@ def _facts(module: Any, is_expert: bool = False) -> Iterator[object]:
     elif (weight := weight_of(module)) is not None:
         yield from _fields(weight)
     elif _is_known(module) and is_untouched(module, but_for_recorders=True) and not module.training:
-        yield from (type(module), *_settings(module), *module._parameters.values(), *module._buffers.values())
+        yield from (
+            id(module),
+            type(module),
+            *_settings(module),
+            *module._parameters.values(),
+            *module._buffers.values(),
+        )
         for child in module._modules.values():
             yield from _facts(child, isinstance(module, Experts))
     else:
@@ -59,6 +65,7 @@ def _fields(weight: Weight | None) -> Iterator[object]:
 
 
 def _flatten(values: tuple[object, ...]) -> Iterator[object]:
+    yield type(values)
     for value in values:
         if isinstance(value, tuple):
             yield from _flatten(value)

@@ -30,7 +30,7 @@ class Workspace:
         self.capacity = first.max_cache_len if self.is_static else max(capacity_for(end), _LEAST_TOKENS // self.batch)
         for index, layer in layers.items():  # one at a time, so that two copies of the whole cache never coexist
             if self.is_static:
-                self.buffers[index] = Buffers(history_of(layer))
+                self.buffers[index] = Buffers({name: x.detach() for name, x in history_of(layer).items()})
             else:
                 self.buffers[index] = Buffers.like(history_of(layer), self.capacity)
                 layer.move_to(self.buffers[index])
@@ -46,14 +46,15 @@ class Workspace:
         """Whether a replay would write into these layers, and over nothing that a caller has kept."""
         pairs = zip(layers.values(), self.buffers.values(), strict=True)
         if self.is_static:
-            return all(x is own.tensors[name] for layer, own in pairs for name, x in history_of(layer).items())
-        return all(layer.buffers is own and own.may_write(layer.length, end) for layer, own in pairs)
+            return all(x.is_set_to(own.tensors[name]) for layer, own in pairs for name, x in history_of(layer).items())
+        return all(getattr(layer, "buffers", None) is own and own.may_write(layer.length, end) for layer, own in pairs)
 
     def lend_to(self, layers: dict[int, Any], end: int) -> bool:
-        """Move the layers here, if they fit and nothing refers any more to the last borrower or its keys."""
+        """Move the layers here, if they fit and the last borrower has left, with all views of its keys."""
         first = next(iter(layers.values()))
         fits = type(first) is LatentLayer and first.buffers.batch == self.batch
-        if not fits or self._borrowers or not all(own.may_write(0, end) for own in self.buffers.values()):
+        is_taken = any(layer.buffers in self.buffers.values() for layer in self._borrowers)
+        if not fits or is_taken or not all(own.may_write(0, end) for own in self.buffers.values()):
             return False
         self._borrowers.update(layers.values())
         for index, layer in layers.items():

@@ -13,11 +13,12 @@ from unittest.mock import Mock
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
+from torch.nn import Embedding, Parameter
+from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache, StaticCache
 
-from modeling_deepseek_v3.generation import captured, graphs, workspace
+from modeling_deepseek_v3.generation import captured, graphs, watch, workspace
 from modeling_deepseek_v3.ops import recording
-from tests.support import assert_close, token_ids, write_checkpoint
+from tests.support import assert_close, relative_error, token_ids, write_checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -241,11 +242,125 @@ def test_a_change_within_a_call_shows_at_the_next_step(fp8_folder, counts, name)
     assert counts["replays"]
 
 
-def test_a_draft_that_an_earlier_model_checked_is_dropped(fp8_folder):
+def last_experts(model):
+    """All but the first, so that some are chosen at each step and none stands for its kind."""
+    return list(model.model.layers[2].mlp.experts)[1:]
+
+
+def negate_data(tensor):
+    tensor.data = -tensor.data
+
+
+def halved(forward):
+    return lambda *args, **kwargs: forward(*args, **kwargs) / 2
+
+
+def subclass_that_halves(module):
+    module.__class__ = type("Halved", (type(module),), {"forward": halved(type(module).forward)})
+
+
+def in_experts(change):
+    return lambda model, _: [change(expert) for expert in last_experts(model)]
+
+
+def in_last_layer(change):
+    return lambda model, _: change(model.model.layers[2])
+
+
+def uniform_attention(module, query, key, value, *_, **__):
+    return value.mean(2, keepdim=True).transpose(1, 2), None
+
+
+LOCAL_CHANGES = {
+    "a parameter": in_last_layer(
+        lambda x: setattr(x.self_attn.o_proj, "weight", Parameter(-x.self_attn.o_proj.weight))
+    ),
+    "data": in_last_layer(lambda x: negate_data(x.input_layernorm.weight)),
+    "a buffer's data": in_last_layer(lambda x: negate_data(x.mlp.gate.e_score_correction_bias)),
+    "a setting": in_last_layer(lambda x: setattr(x.self_attn, "scaling", 1.0)),
+    "a module": in_last_layer(lambda x: setattr(x.mlp, "shared_experts", None)),
+    "a class": in_last_layer(lambda x: subclass_that_halves(x.mlp)),
+    "experts' parameters": in_experts(lambda x: setattr(x.up_proj, "weight", Parameter(-x.up_proj.weight))),
+    "experts' dictionaries": in_experts(lambda x: x.up_proj._parameters.update(weight=x.gate_proj.weight)),
+    "experts' data": in_experts(lambda x: negate_data(x.down_proj.weight)),
+    "experts' activation": in_experts(lambda x: setattr(x, "act_fn", torch.tanh)),
+    "experts' forward": in_experts(lambda x: setattr(x, "forward", halved(x.forward))),
+    "experts' class": in_experts(subclass_that_halves),
+    "a patched class": lambda _, patches: patches.setattr(Embedding, "forward", halved(Embedding.forward)),
+    "a patched call": lambda _, patches: patches.setattr(Embedding, "__call__", halved(Embedding.__call__)),
+    "an attention function": lambda _, patches: patches.setitem(
+        AttentionInterface._global_mapping, "sdpa", uniform_attention
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOCAL_CHANGES)
+@pytest.mark.parametrize("experts_when_chosen", [True, False], ids=["as on a CPU", "as on a GPU"])
+def test_a_change_anywhere_shows_at_the_next_step(bf16_folder, counts, monkeypatch, name, experts_when_chosen):
+    def logits(change, **options):
+        model = AutoModelForCausalLM.from_pretrained(bf16_folder, dtype=torch.float32)
+        with monkeypatch.context() as patches:
+            processors = at_length(7, lambda: change(model, patches))
+            return torch.stack(generate(model, token_ids(2, 4), 6, logits_processor=processors, **options).logits)
+
+    monkeypatch.setattr(captured, "Watch", lambda model, **_: watch.Watch(model, experts_when_chosen))
+    actual = logits(LOCAL_CHANGES[name])
+    assert counts["replays"] >= 2
+    assert_close(actual, logits(LOCAL_CHANGES[name], disable_compile=True), 1e-5)
+    assert relative_error(actual[4], logits(lambda *_: None)[4]) > 1e-3
+
+
+def test_one_adapter_is_merged_within_a_call(bf16_folder):
+    def logits(**options):
+        model = AutoModelForCausalLM.from_pretrained(bf16_folder, dtype=torch.float32)
+        adapt(model, ["o_proj"])
+        processors = at_length(7, model.model.layers[2].self_attn.o_proj.merge)  # in place, but for one list
+        return torch.stack(generate(model, token_ids(2, 4), 6, logits_processor=processors, **options).logits)
+
+    assert_close(logits(), logits(disable_compile=True), 1e-5)
+
+
+def test_a_replay_checks_only_the_experts_that_it_uses(model, counts, monkeypatch):
+    generate(model, token_ids(1, 4), 2)
+    checks, has_changed = [], watch._State.has_changed
+    monkeypatch.setattr(watch._State, "has_changed", lambda state: checks.append(1) or has_changed(state))
+    generate(model, token_ids(1, 4), 2)
+    assert counts["replays"] == 1 and len(checks) == 1 + 2 * 2  # the trunk, and two experts in each of two layers
+
+
+def test_keys_kept_between_replays_outlast_a_crop(model, counts):
+    first = generate(model, token_ids(1, 4), 6)
+    kept = first.cache.layers[1].keys
+    before = kept.clone()
+    first.cache.crop(-4)
+    prompt = torch.cat([first.sequences[:, :5], token_ids(1, 1, seed=3)], 1)
+    layers = range(model.config.num_hidden_layers)
+    with torch.no_grad():
+        logits = captured.StepRunner(model)("step", model, first.cache, layers, input_ids=prompt[:, -1:]).logits
+        assert_close(logits, model(prompt).logits[:, -1:], 1e-5)
+    assert counts["captures"] == 2 and torch.equal(kept, before)
+
+
+def test_a_cache_that_was_reset_reuses_its_graph(model, counts):
+    cache = generate(model, token_ids(1, 4)).cache
+    cache.reset()
+    prompt = token_ids(1, 6, seed=1)
+    actual, expected = generate(model, prompt, cache=cache), generate(model, prompt, disable_compile=True)
+    assert_close(torch.stack(actual.logits), torch.stack(expected.logits), 1e-5)
+    assert counts["captures"] == 1
+
+
+def negate_experts(model):
+    for expert in last_experts(model):
+        expert.up_proj.weight_scale_inv = -expert.up_proj.weight_scale_inv
+
+
+@pytest.mark.parametrize("change", [swap_data, negate_experts])
+def test_a_draft_that_an_earlier_model_checked_is_dropped(fp8_folder, change):
     def run(**options):
         model = AutoModelForCausalLM.from_pretrained(fp8_folder, dtype=torch.float32)
         noisy = {"do_sample": True, "temperature": 1e4, "top_k": 0}  # so that drafts are accepted
-        processors = at_length(5, lambda: swap_data(model))
+        processors = at_length(5, lambda: change(model))
         return generate(model, token_ids(1, 4), 6, logits_processor=processors, **noisy, **options)
 
     drafted = run(use_mtp=True, num_mtp_drafts=2)
@@ -262,7 +377,7 @@ def test_an_unchanged_model_is_compared_in_full_once_a_call(model, monkeypatch, 
 
 
 def test_a_change_that_is_undone_leaves_no_graph_behind(model):
-    projections = [expert.up_proj for expert in model.model.layers[1].mlp.experts[1:]]  # too few for a watch to see
+    projections = [expert.up_proj for expert in model.model.layers[1].mlp.experts[1:]]
     scales = [projection.weight_scale_inv for projection in projections]
 
     def set_scales(values):

@@ -185,3 +185,10 @@ def test_the_bare_model_undoes_a_failed_call(model):
     with model.model.norm.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         model.model(IDS[:, 8:], cache=cache)
     assert lengths(cache) == [8, 8, 8]
+
+
+def test_a_compiled_model_continues_a_dynamic_cache(model, stock):
+    cache = model(IDS[:, :8]).cache
+    logits = torch.compile(model, fullgraph=True, backend="eager")(IDS[:, 8:10], cache=cache).logits
+    logits = torch.cat([logits, model(IDS[:, 10:], cache=cache).logits], 1)
+    assert_close(logits, stock(IDS).logits[:, 8:], 1e-5)

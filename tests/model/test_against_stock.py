@@ -161,7 +161,8 @@ def test_generate_on_a_left_padded_batch(model, stock, cache, options):
 def test_padded_and_packed_sequences_get_the_logits_that_they_have_alone(model, stock, gradients):
     first, second = stock(IDS[:1, :5]).logits[0], stock(IDS[:1, 5:]).logits[0]
     with torch.set_grad_enabled(gradients):
-        packed = model(IDS[:1], position_ids=torch.cat([torch.arange(5), torch.arange(7)])[None]).logits
+        positions = torch.cat([torch.arange(5), torch.arange(7)])[None]
+        packed = model(IDS[:1], position_ids=positions, use_cache=False).logits
         mask = torch.stack([torch.arange(12) < 5, torch.arange(12) >= 5])
         padded = model(IDS[[0, 0]], attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)).logits
     assert_close(packed[0], torch.cat([first, second]))
