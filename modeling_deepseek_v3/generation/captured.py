@@ -32,7 +32,7 @@ _CONSTANTS = (bool, int, float, str, type(None))
 class _Captures:
     """What a model keeps between calls of `generate`, for as long as its fingerprint holds."""
 
-    fingerprint: list[object]
+    fingerprint: object
     steps: Counter[Hashable] = field(default_factory=Counter)
     unrepeatable: set[Hashable] = field(default_factory=set)
     in_use: WeakKeyDictionary[Cache, dict[range, Workspace]] = field(default_factory=WeakKeyDictionary)

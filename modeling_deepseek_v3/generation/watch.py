@@ -13,6 +13,8 @@ from ..layers.attention import registered_attention
 from ..layers.experts import Experts
 from ..layers.fusion import ORDINARY_TENSORS, has_original_code
 
+_MUTABLE = {dict, list, *ORDINARY_TENSORS}
+
 
 class ExpertChanged(Exception):
     """Stops a replay before it reads the expert."""
@@ -71,7 +73,7 @@ class _State:
     def __init__(self, owners: Iterable[object]) -> None:
         self.owners = list(owners)
         attributes = list(map(vars, self.owners))
-        values = gc.get_referents(*attributes)
+        values = [x for x in gc.get_referents(*attributes) if type(x) in _MUTABLE]
         held = [x for x in values if type(x) is dict and x]
         self._dictionaries = attributes + held
         self._lists = [x for x in values if type(x) is list]

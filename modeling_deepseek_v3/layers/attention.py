@@ -85,7 +85,7 @@ class DeepseekV3Attention(nn.Module):
             ]
             output, weights = torch.cat(parts, 1), None
         else:
-            wants_weights = kwargs.get("output_attentions", self.config.output_attentions)
+            wants_weights = bool(kwargs.get("output_attentions", self.config.output_attentions))
             output, weights = self._attend(query, latents, rope_keys, attention_mask, wants_weights)
         return project(self.o_proj, output.reshape(batch, length, -1)), weights
 

@@ -111,7 +111,7 @@ class LatentLayer(DynamicLayer):
                 buffers.tensors[name][:, :, :length] = history
         self.buffers, self.length, self.device, self.is_initialized = buffers, length, buffers.device, True
         for attribute in ATTRIBUTES.values():
-            vars(self).pop(attribute, None)
+            self.__dict__.pop(attribute, None)
 
 
 def is_plain(cache: Any) -> bool:
