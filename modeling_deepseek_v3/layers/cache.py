@@ -45,9 +45,11 @@ class Buffers:
     def lend(self, name: str, length: int) -> Tensor:
         """The first positions, under a storage of their own, which lives as long as any view of them."""
         view = self.tensors[name].narrow(2, 0, length)
-        if not (torch.compiler.is_compiling() or view.is_meta):
+        if torch.compiler.is_compiling():
+            return view
+        if view.is_cpu or view.is_cuda:  # on a device that may lack DLPack, the loan never ends
             view = from_dlpack(to_dlpack(view))
-            self._loans[view.untyped_storage()] = length
+        self._loans[view.untyped_storage()] = max(length, self._loans.get(view.untyped_storage(), 0))
         return view
 
     def may_write(self, start: int, end: int) -> bool:
@@ -93,6 +95,14 @@ class LatentLayer(DynamicLayer):
             self.length = max(0, self.length + int(tokens_to_remove))
         else:
             super().crop(tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        """With the spare room, so that a step of beam search copies the history once."""
+        if self.is_buffered:
+            tensors = self.buffers.tensors.items()
+            self.buffers = Buffers({name: x.index_select(0, beam_idx.to(x.device)) for name, x in tensors})
+        else:
+            super().reorder_cache(beam_idx)
 
     def extend(self, new: Mapping[str, Tensor]) -> ops.Slots:
         """Grow by as many positions as the new tensors (B, Q, width) have, and say where they are."""

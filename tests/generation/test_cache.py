@@ -106,6 +106,11 @@ def test_rejected_drafts_cost_no_copy(model, moves, options):
     assert len(moves) == 3 + ("use_mtp" in options)
 
 
+def test_beam_search_keeps_its_spare_room(model, stock, moves):
+    ours, expected = (each.generate(IDS, num_beams=3, max_new_tokens=6) for each in (model, stock))
+    assert torch.equal(ours, expected) and len(moves) == 3
+
+
 def test_keys_may_be_edited_or_replaced(model, stock):
     def logits(model):
         cache = model(IDS[:, :8]).cache

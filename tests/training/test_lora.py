@@ -127,7 +127,7 @@ def test_train_and_eval_agree(model):
 def test_cached_decoding_is_fused_and_equals_the_uncached_forward(model, monkeypatch):
     ours = adapted(model, lora_dropout=0.5).eval()
     expected = ours(IDS, use_cache=False).logits
-    monkeypatch.setattr(type(model.model.layers[0].self_attn.kv_b_proj), "forward", None)  # no call may reach it
+    monkeypatch.setattr(type(model.model.layers[0].self_attn), "_expand", None)  # kv_b_proj must not be called
     with torch.no_grad():
         cache = ours(IDS[:, :9], use_cache=True).cache
         steps = [ours(IDS[:, [position]], cache=cache).logits for position in range(9, 12)]
