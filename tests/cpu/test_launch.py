@@ -1,4 +1,4 @@
-"""Threads, the disk cache and other instruction sets."""
+"""Threads and other instruction sets."""
 
 import os
 import platform
@@ -71,13 +71,6 @@ def test_two_python_threads_share_a_model(model):
     with ThreadPoolExecutor(2) as pool:
         for actual, alone in zip(pool.map(generate, range(6)), expected, strict=True):
             assert torch.equal(actual, alone)
-
-
-def test_a_kernel_is_compiled_once(operands):
-    cpu.linear(*operands)
-    cpu.product._multiply._compiled.clear()
-    cpu.linear(*operands)
-    assert launch._loaded[-1].cache_hits == 1
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are subsets of a modern x86")

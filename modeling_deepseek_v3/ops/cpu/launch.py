@@ -1,7 +1,6 @@
-"""Compile a kernel once for each set of constants, cache it on disk, and run its tasks on PyTorch's threads."""
+"""Compile a kernel once for each set of constants, and run its tasks on PyTorch's threads."""
 
 import ctypes
-import hashlib
 import inspect
 import struct
 import threading
@@ -9,7 +8,6 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -19,11 +17,10 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from .. import recording
+from .disk_cache import compile_cached, unique_name
 from .language import F32, I32, I64, Real, Value, builder, item, loop, pointer, read, when, write
 from .target import CACHE_LINE
 
-# Numba watches only the file that defines a cached function, so the name of each carries the state of all the others.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _loaded: list[object] = []  # the code behind each function pointer
 _emitters: dict[str, Callable[[Value], None]] = {}
 
@@ -56,15 +53,14 @@ class Kernel:
             recorded.steps[-1].add(entry, block, threads)  # type: ignore[attr-defined]
 
     def _compile(self, constants: dict[str, Any]) -> Any:
-        digest = hashlib.sha256(_SOURCES + repr(constants).encode()).hexdigest()[:16]
-        name = f"{self._emit.__name__}_{digest}"
+        name = unique_name(self._emit.__name__, constants)
         _emitters[name] = partial(self._emit_worker, constants)
 
         def entry(block: int) -> None:
             _emit_named(name, block)
 
         entry.__qualname__ = name
-        compiled = numba.cfunc(numba.void(numba.types.voidptr), cache=True)(entry)
+        compiled = compile_cached(entry, numba.void(numba.types.voidptr))
         _loaded.append(compiled)
         return compiled.ctypes
 

@@ -7,20 +7,20 @@ import torch
 from numba.core.codegen import get_host_cpu_features
 
 _described = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-_FEATURES = {feature[1:] for feature in _described.split(",") if feature.startswith("+")}
+FEATURES = {feature[1:] for feature in _described.split(",") if feature.startswith("+")}
 _IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 
 # The kernels need fused multiply-add, and to widen FP16 in hardware.
-IS_SUPPORTED = _IS_ARM or {"fma", "f16c"} <= _FEATURES
-LANES = 16 if "avx512bw" in _FEATURES else 8 if "avx2" in _FEATURES else 4
+IS_SUPPORTED = _IS_ARM or {"fma", "f16c"} <= FEATURES
+LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 VECTOR_BYTES = 4 * LANES
 REGISTERS = 32 if LANES == 16 or _IS_ARM else 16
 CACHE_LINE = 64
 
 # Each lane multiplies a pair of BF16 values at once, which is twice the rate of FP32.
-HAS_BF16_PAIRS = {"avx512bw", "avx512bf16", "avx512vbmi"} <= _FEATURES
+HAS_BF16_PAIRS = {"avx512bw", "avx512bf16", "avx512vbmi"} <= FEATURES
 # A matrix unit outruns any vector code on many rows, and PyTorch knows how to drive it.
-HAS_MATRIX_UNIT = "amx-bf16" in _FEATURES
+HAS_MATRIX_UNIT = "amx-bf16" in FEATURES
 
 
 def prefers_matrix_unit(dtype: torch.dtype, tokens: int) -> bool:
