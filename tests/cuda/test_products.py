@@ -95,6 +95,17 @@ def test_many_rows_keep_their_precision_without_fp8_units_or_in_fp32(interpreter
     assert_close(cuda.linear(x, w), reference.linear(x.double(), w), TOLERANCE[dtype])
 
 
+@both_cards
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_every_code_is_decoded_exactly_and_nan_stays_nan(interpreter, dtype, tokens):
+    w = weight(256, 16)
+    w.data.view(torch.uint8).zero_()[:, 3] = torch.arange(256)
+    x = torch.ones(tokens, 16, dtype=dtype)
+    expected = reference.dequantize(w, FP32)[:, 3].to(dtype).expand(tokens, -1)
+    torch.testing.assert_close(cuda.linear(x, w), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_cublas_gets_operands_that_pytorch_accepts(monkeypatch):
     """PyTorch's meta kernel checks the shapes and strides that its CUDA kernel needs."""
     monkeypatch.setattr(torch.version, "cuda", "13.0")

@@ -4,6 +4,7 @@ Lanes run along the inner axis of both operands, so neither is ever transposed. 
 last span is read as the whole span that ends with the row, and the packed tokens hold zeros where the two overlap.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -35,6 +36,7 @@ from .vectors import (
     copy,
     filled,
     fma,
+    fp8_to_floats,
     fp8_to_pairs,
     load,
     multiply_add,
@@ -186,10 +188,14 @@ def _add_span(
     sums: list[list[Variable]],
 ) -> None:
     """A span is summed apart and then scaled, which also keeps its additions from waiting on earlier spans'."""
-    step = SPAN if operand == torch.bfloat16 else 2 * LANES  # as many weights as registers hold beside the sums
-    decode, width = (
-        (fp8_to_pairs, 64) if _looks_up(dtype, operand) else (partial(_decode, dtype, operand=operand), 2 * LANES)
-    )
+    decode: Callable[[Value], list[Value]]
+    if _looks_up(dtype, operand):
+        decode, width = fp8_to_pairs, 64
+    elif dtype == FP8 and LANES == 8:
+        decode, width = fp8_to_floats, 32
+    else:
+        decode, width = partial(_decode, dtype, operand=operand), 2 * LANES
+    step = SPAN if operand == torch.bfloat16 else width  # as many weights as registers hold beside the sums
     parts = [[filled(0) for _ in spans] for _ in inputs]
     for start in range(0, SPAN, step):
         offsets = [element * dtype.itemsize for element in range(start, start + step, width)]

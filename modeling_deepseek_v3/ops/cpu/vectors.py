@@ -43,7 +43,7 @@ _BITS = {1: I8, 2: I16, 4: I32}
 
 
 # The low and the high byte of each positive code's value as BF16.
-_E4M3_VALUES = [(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(128)]
+_E4M3_VALUES = [(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)] + [math.nan]
 _BF16_BYTES = np.array(_E4M3_VALUES, "<f4").view(np.int8).reshape(128, 4).T[2:].tolist()
 
 
@@ -113,7 +113,9 @@ def clear(address: Value, words: Integer) -> None:
 
 def widen(dtype: torch.dtype, bits: Value) -> Value:
     if dtype == FP8:  # with the sign moved up and the rest moved to meet it, e4m3 is FP16, subnormals included
-        bits = (bits.cast("sext", I16) << 7) & ~0x4000
+        bits = bits.cast("sext", I16) << 7
+        # Bit 14, the exponent's highest, is a copy of the sign. This clears it, but for the carry that only NaN makes.
+        bits = bits ^ ((bits + 0x80) & 0x4000)
     if dtype in (FP8, torch.float16):
         return bits.view(F16).cast("fpext", F32)
     return (bits.cast("zext", I32) << 16 if dtype == torch.bfloat16 else bits).view(F32)
@@ -175,12 +177,24 @@ def fp8_to_pairs(address: Value) -> list[Value]:
         )
         for table in _BF16_BYTES
     )
-    high = high | (codes & -0x80)
-    halves = [
-        [lane + half + index + side for lane in range(0, 64, 16) for index in range(8) for side in (0, 64)]
-        for half in (0, 8)
-    ]
-    return [shuffle(low, high, half).view(F32, LANES) for half in halves]
+    return [half.view(F32, LANES) for half in _interleave(low, high | (codes & -0x80))]
+
+
+def fp8_to_floats(address: Value) -> list[Value]:
+    """32 e4m3 codes as `load` gives them, in fewer of AVX2's instructions: FP16's bits are 128 × a sum of two bytes."""
+    codes, factors = load_bits(FP8, address, lanes=32), constant(I8, [0x80] * 32)
+    low, high = (
+        split(widen(torch.float16, call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), factors, pairs)))
+        for pairs in _interleave(codes, (codes + 1) & -0x80)  # the sign again, which only NaN turns over
+    )
+    return [low[0], high[0], low[1], high[1]]
+
+
+def _interleave(first: Value, second: Value) -> list[Value]:
+    """The lower halves of each 16 bytes, and then the upper halves."""
+    count = len(first)
+    places = [lane + index + side for lane in range(0, count, 16) for index in range(8) for side in (0, count)]
+    return [shuffle(first, second, (place + half for place in places)) for half in (0, 8)]
 
 
 def split(wide: Value) -> list[Value]:

@@ -151,7 +151,8 @@ def locate(matrix, group):
 @triton.jit
 def decode(codes, dtype: tl.constexpr):
     if codes.dtype == tl.uint8:  # sign, exponent and mantissa in FP16's places give the value over 256
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+        bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7
+        bits ^= (bits + 0x80) & 0x4000  # clears the sign's copy, but for the carry that only NaN makes
         codes = bits.to(tl.float16, bitcast=True) * 256.0
     if dtype == tl.bfloat16:  # from FP32, one instruction converts two values; from FP16, one
         codes = codes.to(tl.float32)
