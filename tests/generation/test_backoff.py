@@ -1,10 +1,9 @@
 """The choice of how many tokens to draft, on a simulated clock whose unit is a plain step."""
 
+import itertools
 import random
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from modeling_deepseek_v3.generation.backoff import Backoff
 
@@ -24,9 +23,12 @@ def time_per_token(tokens, draft_cost, acceptance, seed=0, first_draft_cost=0.0)
     return elapsed / tokens
 
 
-@given(st.integers(20, 600), st.floats(0.02, 1), st.floats(0, 1), st.integers(0, 99))
-def test_drafting_never_costs_more_than_five_percent(tokens, draft_cost, acceptance, seed):
-    assert time_per_token(tokens, draft_cost, lambda _: acceptance, seed) <= 1.05
+@pytest.mark.parametrize("tokens", [20, 30, 64, 200])
+@pytest.mark.parametrize("acceptance", [0, 0.1, 0.3, 0.5, 0.7, 0.9])
+def test_drafting_never_costs_more_than_five_percent(tokens, acceptance):
+    """A grid, since the worst cases are rare: a short answer, drafts that just fail to pay, and a run of bad luck."""
+    for draft_cost, seed in itertools.product([0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 1], range(10)):
+        assert time_per_token(tokens, draft_cost, lambda _: acceptance, seed) <= 1.05, (draft_cost, seed)
 
 
 @pytest.mark.parametrize(("draft_cost", "acceptance"), [(0.1, 0.85), (0.5, 0.85), (0.15, 0.5)])
