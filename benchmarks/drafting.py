@@ -37,7 +37,7 @@ def bytes_per_pass(model: Any, prompt: torch.Tensor, drafts: int) -> float:
     totals = [always]
 
     def count(expert_bytes: int, router: nn.Module, inputs: Any, routing: tuple[torch.Tensor, ...]) -> None:
-        totals[-1] += len(routing[1].unique()) * expert_bytes
+        totals[-1] += len(routing[2].unique()) * expert_bytes
 
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_hook(lambda *_: totals.append(always)))

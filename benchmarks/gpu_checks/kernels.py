@@ -60,11 +60,11 @@ def check_routing(card: Card) -> Iterator[Row]:
     matrix, bias = weight(card, experts, hidden, fp8=False).data, normal(card, experts).float() * 0.1 - 5
     for tokens in card.pick((1, 1000), (1,)):
         arguments = normal(card, tokens, hidden), matrix, bias, Routing(8, 8, 4, 2, False, True, 2.5)
-        (logits, indices, gates), expected = ops.route(*arguments), reference.route(*arguments)
-        agrees = (indices == expected[1]).all(1)
+        (logits, gates, indices), expected = ops.route(*arguments), reference.route(*arguments)
+        agrees = (indices == expected[2]).all(1)
         assert agrees.float().mean() > 0.97, "other experts were chosen, and not only at near ties"
         yield agreement(f"router logits, {tokens} tokens", logits, expected[0], 1e-4)
-        yield agreement(f"gates, {tokens} tokens", gates[agrees], expected[2][agrees], 1e-4)
+        yield agreement(f"gates, {tokens} tokens", gates[agrees], expected[1][agrees], 1e-4)
 
 
 def check_attention(card: Card) -> Iterator[Row]:

@@ -64,7 +64,7 @@ def check_streaming(card: Card) -> Iterator[Row]:
     layer = model.model.layers[1].mlp
     for length in card.pick((1, 256, 4096), (2,)):
         x = torch.randn(length, model.config.hidden_size, dtype=card.dtype, device=card.device)
-        _, indices, gates = layer.gate(x)
+        _, gates, indices = layer.gate(x)
         outputs, times = [], []
         for speed in (experts._FLOPS_PER_THREAD, float("inf"), 0.0):
             with mock.patch.object(experts, "_FLOPS_PER_THREAD", speed):

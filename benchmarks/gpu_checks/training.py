@@ -19,7 +19,7 @@ def check_expert_gradients(card: Card) -> Iterator[Row]:
         torch.nn.init.normal_(parameter, std=0.05)
     x = torch.randn(card.pick(512, 3), mixture.gate.weight.shape[1], device=card.device, dtype=card.dtype)
     with torch.no_grad():
-        _, indices, gates = mixture.gate(x)
+        _, gates, indices = mixture.gate(x)
     weights = {index: expert.operand() for index, expert in enumerate(mixture.experts)}
     direction = torch.randn_like(x)
 

@@ -57,6 +57,8 @@ class _Arrival(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError("Expert parallelism gives no second derivatives: leave out create_graph=True")
         wanted = [gradient for gradient, needed in zip(gradients, ctx.needs_input_grad[1:], strict=True) if needed]
         returned = iter(Transfer(ctx.traffic.reversed(), *wanted).unpack())
         return tuple(next(returned) if needed else None for needed in ctx.needs_input_grad)
@@ -114,7 +116,7 @@ class ParallelMixture(DeepseekV3MoE):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         tokens, exchange = hidden_states.flatten(0, -2), self.exchange
-        _, indices, gates = self.gate(tokens)
+        gates, indices = self._choose(hidden_states)
         visits = indices.new_zeros(exchange.ranks, len(tokens)).scatter_(0, indices.T // exchange.experts_per_rank, 1)
         traffic = exchange.wait_for_turn(self.order, visits.sum(1), tokens.dtype)
         travellers = visits.nonzero()[:, 1]  # sorted by destination
@@ -127,7 +129,7 @@ class ParallelMixture(DeepseekV3MoE):
 
     def serve(self, traffic: Traffic, dtype: torch.dtype) -> None:
         """Take part in other ranks' forward, with no token of our own."""
-        top_k = self.gate.routing.top_k
+        top_k = self.gate.top_k
         columns = (self.gate.weight.shape[1], dtype), (top_k, torch.int32), (top_k, torch.float32)
         nothing = [torch.empty(0, width, dtype=kind, device=self.exchange.device) for width, kind in columns]
         self._answer(Transfer(traffic, *nothing))

@@ -3,6 +3,8 @@
 from torch import Tensor, nn
 
 from ..configuration import DeepseekV3Config
+from ..errors import ConfigError, UnsupportedError
+from ..ops.derivatives import is_transformed
 from .experts import Experts
 from .feed_forward import DeepseekV3MLP
 from .linear import projection_maker
@@ -24,8 +26,19 @@ class DeepseekV3MoE(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         tokens = hidden_states.flatten(0, -2)
-        _, indices, gates = self.gate(tokens)
+        gates, indices = self._choose(hidden_states)
         output = self.experts(tokens, indices, gates)
         if self.shared_experts is not None:
             output = output + self.shared_experts(tokens)
         return output.view_as(hidden_states)
+
+    def _choose(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        logits, gates, indices = self.gate(hidden_states)
+        if logits.shape[-1] > len(self.experts):  # else a token would silently go without the missing ones
+            raise ConfigError(f"A router scores {logits.shape[-1]} experts, but its layer holds {len(self.experts)}")
+        if is_transformed():
+            try:
+                indices.tolist()
+            except RuntimeError as error:
+                raise UnsupportedError("vmap cannot map over tokens that choose their experts: use a loop") from error
+        return gates, indices

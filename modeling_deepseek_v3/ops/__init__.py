@@ -13,6 +13,7 @@ from torch import Tensor
 from ..formats import Format
 from . import autograd, reference
 from .backends import backend
+from .derivatives import is_transformed
 from .operands import KeyMask, LowRank, Routing, Slots, SwiGLU, Weight
 
 __all__ = [
@@ -58,16 +59,16 @@ def repack(weight: Weight, format: Format, dtype: torch.dtype) -> Weight:
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
-    return (autograd if _trains([weight], x) else backend(x)).linear(x, weight)
+    return _for_products([weight], x).linear(x, weight)
 
 
 def swiglu(x: Tensor, weights: SwiGLU) -> Tensor:
-    return (autograd if _trains(weights, x) else backend(x)).swiglu(x, weights)
+    return _for_products(weights, x).swiglu(x, weights)
 
 
 def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, SwiGLU]) -> Tensor:
-    trains = _trains((weight for expert in weights.values() for weight in expert), x, gates)
-    return (autograd if trains else backend(x)).experts(x, indices, gates, weights)
+    matrices = (weight for expert in weights.values() for weight in expert)
+    return _for_products(matrices, x, gates).experts(x, indices, gates, weights)
 
 
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
@@ -120,6 +121,10 @@ def latent_attention(
         expanded = linear(latents, up.rows(first * up_width, some.stop * up_width)).unflatten(-1, (-1, up_width))
         output[:, :, some] = expanded_attention(query[:, :, some], expanded, rope_keys, mask, scale)
     return output
+
+
+def _for_products(weights: Iterable[Weight], x: Tensor, *others: Tensor) -> ModuleType:
+    return autograd if _trains(weights, x, *others) and not is_transformed() else backend(x)
 
 
 def _pick(x: Tensor, *others: Tensor) -> ModuleType:

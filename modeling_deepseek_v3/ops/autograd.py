@@ -5,6 +5,7 @@ M is the number of (token, expert) pairs: T × K. Sorted by expert, expert g's a
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from ..errors import UnsupportedError
 from . import reference
 from .backends import backend
+from .derivatives import with_all_derivatives
 from .operands import LowRank, SwiGLU, Weight
 
 
@@ -25,7 +27,7 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
     if not base.format.is_packed and (base.data.requires_grad or not x.is_cpu or torch.compiler.is_compiling()):
         output = reference.linear(x, base)
     else:
-        output = _FrozenLinear.apply(x, base._replace(bias=None))
+        output = _FrozenLinear.apply(x, base._replace(bias=None), False)
         output = output if base.bias is None else output + base.bias.to(x.dtype)
     for a, b, scaling, dropout in weight.adapters:
         low = F.linear(F.dropout(x, dropout) if dropout else x, a.to(x.dtype)).reshape(-1, len(a))
@@ -49,7 +51,8 @@ def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, Swi
 
     rows = _Dispatch.apply(x, tokens, places)
     # `down` is linear, so the routing gates may come before it, where rows are narrower.
-    hidden = _Activation.apply(project(rows, "gate"), project(rows, "up"), gates.flatten()[pairs, None].to(x.dtype))
+    factors = gates.flatten()[pairs, None].to(x.dtype)
+    hidden = with_all_derivatives(_Activation.apply, _activation, project(rows, "gate"), project(rows, "up"), factors)
     return _Combine.apply(project(hidden, "down"), tokens, places)
 
 
@@ -62,9 +65,7 @@ def _grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor) ->
         for slot, adapter in enumerate(weight.adapters):
             adapters[adapter.scaling, adapter.dropout, slot, len(adapter.a), adapter.a.dtype][group] = adapter
 
-    def product(rows: Tensor, alike: Mapping[int, Weight]) -> Tensor:
-        return _GroupedProduct.apply(rows, bounds, alike, *(weight.data for weight in alike.values()))
-
+    product = partial(_grouped_product, bounds=bounds)
     output, *others = (product(x, alike) for alike in bases.values())
     for (scaling, dropout, *_), alike in adapters.items():
         low = product(F.dropout(x, dropout) if dropout else x, {group: Weight(one.a) for group, one in alike.items()})
@@ -74,42 +75,54 @@ def _grouped_linear(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor) ->
     return output
 
 
+def _grouped_product(x: Tensor, weights: Mapping[int, Weight], bounds: Tensor, transposed: bool = False) -> Tensor:
+    return _GroupedProduct.apply(x, bounds, weights, transposed, *(weight.data for weight in weights.values()))
+
+
 class _FrozenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight) -> Tensor:
-        ctx.weight = weight
-        with torch.autocast(x.device.type, enabled=False):
-            return backend(x).linear(x, weight)
+    """x Wᵀ, or x W if `transposed`. Each is the other's gradient, so that derivatives of any order follow."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return backend(gradient).input_gradient(gradient, ctx.weight), None
+    def forward(ctx: Any, x: Tensor, weight: Weight, transposed: bool) -> Tensor:
+        ctx.weight, ctx.transposed = weight, transposed
+        with torch.autocast(x.device.type, enabled=False):
+            return backend(x).input_gradient(x, weight) if transposed else backend(x).linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _FrozenLinear.apply(gradient, ctx.weight, not ctx.transposed), None, None
 
 
 class _GroupedProduct(torch.autograd.Function):
     """`grouped_linear`. The weights' matrices come again as arguments, which is where autograd looks."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bounds: Tensor, weights: Mapping[int, Weight], *matrices: Tensor) -> Tensor:
-        ctx.weights = weights
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[3:]) else None, bounds)
+    def forward(
+        ctx: Any, x: Tensor, bounds: Tensor, weights: Mapping[int, Weight], transposed: bool, *_: Tensor
+    ) -> Tensor:
+        ctx.weights, ctx.transposed = weights, transposed
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, bounds)
         with torch.autocast(x.device.type, enabled=False):
-            return backend(x).grouped_linear(x, weights, bounds)
+            return backend(x).grouped_linear(x, weights, bounds, transposed)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, bounds), weights, gradient = ctx.saved_tensors, ctx.weights, gradient.contiguous()
-        kernels = backend(gradient)
-        of_x = kernels.grouped_linear(gradient, weights, bounds, transposed=True) if ctx.needs_input_grad[0] else None
+        of_x = _grouped_product(gradient, weights, bounds, not ctx.transposed) if ctx.needs_input_grad[0] else None
         if x is None:
-            return of_x, None, None, *(None for _ in weights)
-        of_matrices = kernels.grouped_outer(gradient, x, bounds, next(iter(weights.values())).data.dtype)
-        return of_x, None, None, *(of_matrices[group] for group in weights)
+            return of_x, None, None, None, *(None for _ in weights)
+        sides = (x, gradient) if ctx.transposed else (gradient, x)
+        kernels = reference if torch.is_grad_enabled() else backend(gradient)
+        of_matrices = kernels.grouped_outer(*sides, bounds, next(iter(weights.values())).data.dtype)
+        return of_x, None, None, None, *(of_matrices[group] for group in weights)
+
+
+def _activation(gate: Tensor, up: Tensor, factors: Tensor) -> Tensor:
+    return F.silu(gate) * up * factors
 
 
 class _Activation(torch.autograd.Function):
-    """silu(gate) × up × one factor a row, keeping none of the products on the way."""
+    """`_activation`, with one factor a row, keeping none of the products on the way."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, factors: Tensor) -> Tensor:

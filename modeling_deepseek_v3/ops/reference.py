@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import Format
+from .derivatives import with_all_derivatives
 from .operands import KeyMask, Routing, Slots, SwiGLU, Weight
 
 Dequantize = Callable[[Weight, torch.dtype], Tensor]
@@ -91,7 +92,7 @@ def grouped_outer(left: Tensor, right: Tensor, bounds: Tensor, dtype: torch.dtyp
 
 
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
-    """FP32 logits (T, E), chosen experts (T, K) from best to worst, and their FP32 gates (T, K)."""
+    """FP32 logits (T, E), FP32 gates (T, K), and their distinct experts (T, K) from best to worst. NaN is best."""
     with torch.autocast(x.device.type, enabled=False):
         logits = F.linear(x.float(), weight.float())
     scores = logits.softmax(-1) if routing.softmax else logits.sigmoid()
@@ -105,7 +106,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> t
     gates = scores.gather(-1, indices)
     if routing.normalize:
         gates = gates / (gates.sum(-1, keepdim=True) + 1e-20)
-    return logits, indices, gates * routing.scaling
+    return logits, gates * routing.scaling, indices
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -165,17 +166,24 @@ def expanded_attention(query: Tensor, expanded: Tensor, rope_keys: Tensor, mask:
     value_width = value.shape[-1]
     width = max(value_width, key.shape[-1])  # PyTorch's flash kernels need one width
     query, key, value = (F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (query, key, value))
-    if mask.is_plain_causal:
-        output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
-    else:
-        parts = []
-        for first in range(0, query.shape[2], _QUERIES_PER_MASK):
-            rows = slice(first, first + _QUERIES_PER_MASK)
-            seen = dense_mask(mask, key.shape[2], rows)
-            seen = seen.to(query.dtype) if seen.is_floating_point() else seen
-            parts.append(F.scaled_dot_product_attention(query[:, :, rows], key, value, seen, scale=scale))
-        output = torch.cat(parts, 2)
+    output = with_all_derivatives(
+        lambda query, key, value, *_: _fused_attention(query, key, value, mask, scale),
+        lambda query, key, value, custom=None: _weights(query, key, mask._replace(custom=custom), scale) @ value,
+        *(x for x in (query, key, value, mask.custom) if x is not None),  # a caller's mask may be learned
+    )
     return output[..., :value_width].transpose(1, 2)
+
+
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, scale: float) -> Tensor:
+    if mask.is_plain_causal:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    parts = []
+    for first in range(0, query.shape[2], _QUERIES_PER_MASK):
+        rows = slice(first, first + _QUERIES_PER_MASK)
+        seen = dense_mask(mask, key.shape[2], rows)
+        seen = seen.to(query.dtype) if seen.is_floating_point() else seen
+        parts.append(F.scaled_dot_product_attention(query[:, :, rows], key, value, seen, scale=scale))
+    return torch.cat(parts, 2)
 
 
 def attention_with_weights(
@@ -183,9 +191,12 @@ def attention_with_weights(
 ) -> tuple[Tensor, Tensor]:
     """`expanded_attention`, and its probabilities (B, H, Q, S)."""
     query, key, value = heads_first(query, expanded, rope_keys)
-    weights = _softmax((query @ key.mT).to(_wide(query)) * scale, mask).to(value.dtype)
-    weights = F.dropout(weights, dropout, training=dropout > 0)
+    weights = F.dropout(_weights(query, key, mask, scale), dropout, training=dropout > 0)
     return (weights @ value).transpose(1, 2), weights
+
+
+def _weights(query: Tensor, key: Tensor, mask: KeyMask, scale: float) -> Tensor:
+    return _softmax((query @ key.mT).to(_wide(query)) * scale, mask).to(key.dtype)
 
 
 def dense_mask(mask: KeyMask, key_count: int, rows: slice = slice(None)) -> Tensor:

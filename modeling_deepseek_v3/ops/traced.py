@@ -177,7 +177,7 @@ def _values(query: Tensor, rope_keys: Tensor, key_and_value_width: int) -> Tenso
 @_route.register_fake
 def _(x: Tensor, weight: Tensor, bias: Tensor | None, counts: list[int], *_: object) -> tuple[Tensor, Tensor, Tensor]:
     logits, chosen = x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32), (x.shape[0], counts[0])
-    return logits, logits.new_empty(chosen, dtype=torch.int64), logits.new_empty(chosen)
+    return logits, logits.new_empty(chosen), logits.new_empty(chosen, dtype=torch.int64)
 
 
 _linear.register_fake(lambda x, tensors, *_: x.new_empty(*x.shape[:-1], tensors[0].shape[0]))

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ..errors import UnsupportedError
 from ..layers.fusion import project, weight_of
 from ..layers.mask import positions_and_mask
+from ..ops.derivatives import with_all_derivatives
 from .routing import PADDING, ahead, lasting, routed_sequences, sequence_ids, watch_routers
 
 IGNORED = -100  # also PyTorch's default
@@ -58,7 +59,7 @@ def cross_entropy(rows: Tensor, targets: Tensor, vocab_size: int, head: nn.Modul
             rows, head = head(rows), None  # it may be sharded, and then each rank must call it equally often
 
     if head is None:
-        total = _SummedCrossEntropy.apply(rows, targets)
+        total = _summed(rows, targets)
     else:
         size, summed = max(1, _LOGITS_AT_ONCE // vocab_size), partial(_summed_through_head, head)
         run = partial(checkpoint, summed, use_reentrant=False) if len(rows) > size else summed
@@ -67,7 +68,15 @@ def cross_entropy(rows: Tensor, targets: Tensor, vocab_size: int, head: nn.Modul
 
 
 def _summed_through_head(head: nn.Module, rows: Tensor, targets: Tensor) -> Tensor:
-    return _SummedCrossEntropy.apply(project(head, rows), targets)
+    return _summed(project(head, rows), targets)
+
+
+def _summed(logits: Tensor, targets: Tensor) -> Tensor:
+    return with_all_derivatives(_SummedCrossEntropy.apply, _summed_in_slices, logits, targets.to(logits.device))
+
+
+def _summed_in_slices(logits: Tensor, targets: Tensor) -> Tensor:
+    return torch.stack([F.cross_entropy(wide, targets[rows], reduction="sum") for rows, wide in _widened(logits)]).sum()
 
 
 class _SummedCrossEntropy(torch.autograd.Function):
@@ -75,9 +84,8 @@ class _SummedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        ctx.save_for_backward(logits, targets := targets.to(logits.device))
-        parts = (F.cross_entropy(wide, targets[rows], reduction="sum") for rows, wide in _widened(logits))
-        return torch.stack(list(parts)).sum()
+        ctx.save_for_backward(logits, targets)
+        return _summed_in_slices(logits, targets)
 
     @staticmethod
     @once_differentiable

@@ -42,7 +42,7 @@ def watch_routers(trunk: nn.Module, observe: Callable[[int, Tensor, Tensor], Non
     """Until the result is closed, each router's call is followed by `observe(layer, logits, chosen experts)`."""
     hooks = ExitStack()
     for layer, router in routers(trunk).items():
-        hook = router.register_forward_hook(lambda _, __, output, layer=layer: observe(layer, *output[:2]))
+        hook = router.register_forward_hook(lambda _, __, output, layer=layer: observe(layer, output[0], output[2]))
         hooks.callback(hook.remove)
     return hooks
 

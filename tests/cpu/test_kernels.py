@@ -204,10 +204,20 @@ def test_route(seed, tokens, groups, group_rank, switches):
     routing = Routing(4, *groups, group_rank, softmax, normalize, 2.5)
     x, w = torch.randn(tokens, 160).to(BF16), weight(24, 160, BF16).data
     bias = torch.randn(24) * 0.1 - 5 * (seed % 2) if biased else None
-    (logits, indices, gates), expected = cpu.route(x, w, bias, routing), reference.route(x, w, bias, routing)
+    (logits, gates, indices), expected = cpu.route(x, w, bias, routing), reference.route(x, w, bias, routing)
     assert_close(logits, expected[0], 5e-6)
-    assert torch.equal(indices.sort().values, expected[1].sort().values)
-    assert_close(gates.sort().values, expected[2].sort().values, 5e-6)
+    assert torch.equal(indices.sort().values, expected[2].sort().values)
+    assert_close(gates.sort().values, expected[1].sort().values, 5e-6)
+
+
+@pytest.mark.parametrize("softmax", [False, True])
+@pytest.mark.parametrize("value", [-torch.inf, torch.inf, torch.nan])
+@given(seeds, st.integers(1, 24))
+def test_route_with_biases_that_are_not_finite(softmax, value, seed, count):
+    torch.manual_seed(seed)
+    bias = torch.randn(24).index_fill(0, torch.randperm(24)[:count], value)
+    arguments = torch.randn(3, 160), weight(24, 160, FP32).data, bias, Routing(4, 4, 2, 2, softmax, True, 2.5)
+    assert torch.equal(cpu.route(*arguments)[2], reference.route(*arguments)[2])
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])

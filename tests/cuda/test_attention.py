@@ -150,13 +150,20 @@ def test_route(routing, seed, tokens, offset, stored):
     torch.manual_seed(seed)
     x, w = torch.randn(tokens, 72).to(BF16), weight(30, 72, stored).data
     bias = None if offset is None else torch.randn(30) * 0.1 + offset
-    (logits, indices, gates), expected = cuda.route(x, w, bias, routing), reference.route(x, w, bias, routing)
+    (logits, gates, indices), expected = cuda.route(x, w, bias, routing), reference.route(x, w, bias, routing)
     assert_close(logits, expected[0], TOLERANCE[FP32])
-    assert torch.equal(indices, expected[1])
-    assert_close(gates, expected[2], TOLERANCE[FP32])
+    assert torch.equal(indices, expected[2])
+    assert_close(gates, expected[1], TOLERANCE[FP32])
 
 
 @pytest.mark.parametrize("value", [0.0, torch.nan])
 def test_ties_and_nan_choose_the_lowest_experts(value):
     x, w, routing = torch.full((1, 16), value), torch.ones(12, 16), Routing(4, 4, 2, 2, False, True, 1.0)
-    assert cuda.route(x, w, None, routing)[1].tolist() == [[0, 1, 2, 3]]
+    assert cuda.route(x, w, None, routing)[2].tolist() == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize(("value", "count"), [(-torch.inf, 12), (-torch.inf, 9), (torch.inf, 5), (torch.nan, 1)])
+def test_route_with_biases_that_are_not_finite(value, count):
+    bias = torch.randn(12).index_fill(0, torch.randperm(12)[:count], value)
+    arguments = torch.randn(2, 16), torch.randn(12, 16), bias, Routing(4, 4, 2, 2, False, True, 1.0)
+    assert torch.equal(cuda.route(*arguments)[2], reference.route(*arguments)[2])

@@ -101,5 +101,5 @@ def test_custom_ops_keep_their_schemas_and_fakes(backend, request, monkeypatch):
     }.items():
         assert_close(getattr(traced, name)(*arguments), getattr(reference, name)(*arguments), 1e-5)
     arguments = x, torch.randn(4, 16), None, Routing(2, 1, 1, 1, True, False, 2.0)
-    assert_close(traced.route(*arguments)[2], reference.route(*arguments)[2], 1e-5)
+    assert_close(traced.route(*arguments)[1], reference.route(*arguments)[1], 1e-5)
     assert len(checked) == 7

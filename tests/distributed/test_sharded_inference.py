@@ -69,7 +69,7 @@ def test_a_dequantizing_load_reads_only_the_ranks_own_experts(fp8_folder):
 def test_bytes_sent_follow_the_documented_formula(fp8_folder):
     model = load(fp8_folder, "experts", dtype=torch.bfloat16, num_experts_per_tok=4, num_hidden_layers=2)
     rank, size, chosen = dist.get_rank(), dist.get_world_size(), []
-    model.model.layers[1].mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[1]))
+    model.model.layers[1].mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as all_to_all:
         model(token_ids(1, 50, seed=rank))
 

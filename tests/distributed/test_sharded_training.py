@@ -35,6 +35,15 @@ def test_losses_and_gradients_equal_those_of_one_process(bf16_folder, mode):
     assert_trains_like(load(bf16_folder, mode), load(bf16_folder))
 
 
+@on_ranks(2)
+def test_expert_parallelism_refuses_second_derivatives(bf16_folder):
+    model = load(bf16_folder, "experts")
+    x = torch.randn(1, 5, model.config.hidden_size, requires_grad=True)
+    output = model(inputs_embeds=x).logits.sum()
+    with pytest.raises(UnsupportedError, match="second derivatives"):
+        torch.autograd.grad(output, x, create_graph=True)
+
+
 @on_ranks(4)
 def test_two_copies_of_the_experts(bf16_folder):
     assert_trains_like(load(bf16_folder, "replicas"), load(bf16_folder))

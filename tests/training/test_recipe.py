@@ -91,7 +91,7 @@ def test_the_balance_loss_and_its_gradient_follow_the_formula(fp8_folder, scorin
     for router in routers:
         router.register_forward_hook(lambda module, inputs, output: seen.append(output))
     actual, expected = model.train()(IDS, labels=IDS, balance_loss_weight=1e-4).balance_loss, 0
-    for router_logits, chosen, _ in seen:
+    for router_logits, _, chosen in seen:
         scores = router_logits.sigmoid() if scoring == "sigmoid" else router_logits.softmax(-1)
         for own_scores, own_choices in zip(scores.split(10), chosen.split(10), strict=True):
             f = 8 / (2 * 10) * own_choices.flatten().bincount(minlength=8)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import reference
+from ..derivatives import with_all_derivatives
 from ..operands import KeyMask, Weight
 from .flash import Shape, attend
 from .flash_gradient import gradients
@@ -29,7 +30,11 @@ def expanded_attention(query: Tensor, expanded: Tensor, rope_keys: Tensor, mask:
     """Alone among the kernels, it is differentiable."""
     if not _fits(query, expanded, rope_keys, mask) or expanded.shape[2] != query.shape[2]:
         return reference.expanded_attention(query, expanded, rope_keys, mask, scale)
-    return _ExpandedAttention.apply(query.contiguous(), expanded, rope_keys, mask, scale)
+    return with_all_derivatives(
+        lambda *inputs: _ExpandedAttention.apply(*inputs, mask, scale),
+        lambda query, keys, rope_keys: reference.attention_with_weights(query, keys, rope_keys, mask, scale)[0],
+        *(query.contiguous(), expanded, rope_keys),
+    )
 
 
 class _ExpandedAttention(torch.autograd.Function):

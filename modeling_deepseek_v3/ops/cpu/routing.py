@@ -26,7 +26,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> t
         ceil_div(tokens, _TOKENS_PER_TASK), round_up(4 * experts * 4, CACHE_LINE), logits.data_ptr(),
         0 if bias is None else bias.data_ptr(), indices.data_ptr(), gates.data_ptr(), tokens, experts, routing=routing,
     )  # fmt: skip
-    return logits, indices, gates
+    return logits, gates, indices
 
 
 @Kernel
@@ -41,13 +41,13 @@ def _choose(
             value = Variable(load(FP32, scores + offset * 4, count))
             with when(bias > 0):
                 value.set(value + load(FP32, bias + offset * 4, count))
-            store(FP32, biased + offset * 4, value, count)
+            store(FP32, biased + offset * 4, _without_nan(value), count)
             store(FP32, eligible + offset * 4, filled(-torch.inf), count)
 
         size = experts // routing.groups
         for group in loop(0, routing.groups):
             best, second = _best_two(biased + group * size * 4, size)
-            write(strengths + group * 4, best + second if routing.group_rank == 2 else best)
+            write(strengths + group * 4, _without_nan(best + second) if routing.group_rank == 2 else best)
         for _ in loop(0, routing.top_groups):
             first = _take_best(strengths, routing.groups) * size * 4
             copy(FP32, biased + first, FP32, eligible + first, size)
@@ -87,14 +87,20 @@ def _best_two(values: Value, count: Value) -> tuple[Value, Value]:
 
 
 def _take_best(values: Value, count: Value | int) -> Value:
-    """The index of the largest value, the first of a tie, which is then struck out."""
+    """The index of the largest value, the first of a tie, which is then struck out with NaN: -inf may be a score."""
     best, largest = Variable(0), Variable(_number(-torch.inf))
-    for index in loop(0, count):
+    for step in loop(0, count):
+        index = count - 1 - step
         value = read(values + index * 4, F32)
-        best.set(where(value > largest, index, best))
+        best.set(where(value >= largest, index, best))
         largest.set(maximum(largest, value))
-    write(values + best * 4, _number(-torch.inf))
+    write(values + best * 4, _number(torch.nan))
     return best
+
+
+def _without_nan(scores: Value) -> Value:
+    """NaN ranks first, as in PyTorch's sort, and so reaches the gates."""
+    return where(scores.equals(scores), scores, torch.inf)
 
 
 def _number(value: float) -> Value:

@@ -39,7 +39,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> t
         NORMALIZE=routing.normalize,
         num_warps=1,
     )
-    return logits, indices, gates
+    return logits, gates, indices
 
 
 @triton.jit
