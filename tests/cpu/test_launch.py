@@ -77,6 +77,7 @@ def test_two_python_threads_share_a_model(model):
 @pytest.mark.parametrize("features", ["+avx2,+fma,+f16c", "+avx,+fma,+f16c"], ids=["8 lanes", "4 lanes, as NEON"])
 def test_narrower_vectors(features):
     chosen = "(bfloat16-float8 and not bits) or (expanded_attention and 32) or test_route or (bit_exact and bfloat16)"
+    chosen += " or ((every_code or nan_code_in_a_product) and bfloat16)"
     result = subprocess.run(
         [
             sys.executable,
@@ -84,7 +85,7 @@ def test_narrower_vectors(features):
             "pytest",
             "-q",
             "-x",
-            os.path.join(os.path.dirname(__file__), "test_kernels.py"),
+            *(os.path.join(os.path.dirname(__file__), name) for name in ("test_kernels.py", "test_nan.py")),
             "-k",
             chosen,
         ],
