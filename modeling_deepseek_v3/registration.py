@@ -9,7 +9,7 @@ from transformers import (
 )
 
 from . import integrations
-from .configuration import DeepseekV3Config, KimiK2Config
+from .integrations.ours import CONFIGS
 from .modeling import (
     DeepseekV3ForCausalLM,
     DeepseekV3ForSequenceClassification,
@@ -20,7 +20,7 @@ from .modeling import (
 
 def register() -> None:
     integrations.install()
-    for config in (DeepseekV3Config, KimiK2Config):
+    for config in CONFIGS.values():
         AutoConfig.register(config.model_type, config, exist_ok=True)
         AutoModel.register(config, DeepseekV3Model, exist_ok=True)
         AutoModelForCausalLM.register(config, DeepseekV3ForCausalLM, exist_ok=True)

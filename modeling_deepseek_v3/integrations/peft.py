@@ -1,133 +1,166 @@
-"""What peft must do differently on our model. It goes by `model_type`, and so expects stock's fused experts.
+"""Replacements for functions of peft.
 
-Each wrapper leaves every other model to the original.
+It goes by `model_type`, and so expects stock's fused experts. It knows neither packed weights, nor router biases that
+train, nor ranks that hold different modules.
 """
 
 import gc
-from collections.abc import Callable
 from typing import Any
 
 import peft
-from peft.tuners.lora import LoraModel
-from peft.tuners.tuners_utils import (
-    BaseTuner,
-    _get_tuner_state_dict_key_prefixes,
-    _is_key_under_prefixes,
-)
-from peft.utils import save_and_load, transformers_weight_conversion
+import torch.distributed as dist
+from peft.tuners import tuners_utils
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.utils.loading_report import LoadStateDictInfo
 
+from ..distributed.saving import Collector
 from ..errors import CheckpointError, UnsupportedError
 from ..layers.linear import Linear, packed_keys
 from ..training.adapters import split_fused_experts
-from ..training.routing import find_trunk
-from . import peft_biases
-from .patching import wrap
+from ..training.routing import trunk_of
+from . import ours, peft_biases, peft_packed
+from .patching import Original
 from .peft_layer import LoraLinear
 from .peft_targets import resolve_targets, state_fused_ranks
 
 Tensors = dict[str, Tensor]
-Original = Callable[..., Any]
 
-# The other methods compute with the base's matrix, and would take its codes for values.
-_FP8_METHODS = ("LORA", "IA3", "LN_TUNING", "TRAINABLE_TOKENS")
 _PREFIX = "base_model.model."
 
 
-def patch() -> None:
-    wrap(BaseTuner, "inject_adapter", _inject_without_collecting)
-    wrap(transformers_weight_conversion, "convert_peft_config_for_transformers", _prepare_config)
-    wrap(transformers_weight_conversion, "convert_peft_adapter_state_dict_for_transformers", _split_experts)
-    wrap(LoraModel, "_remap_adapter_state_dict_for_load", _place_every_tensor)
-    wrap(LoraModel, "_get_adapter_state_dict", _state_ranks_for_stock)
-    wrap(save_and_load, "_filter_state_dict_for_adapter_name", _without_other_adapters)
-    peft_biases.patch()
+def inject(original: Original, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    config, sharding = tuner.peft_config[adapter_name], getattr(model, "_sharding", None)
+    copied = set(getattr(config, "modules_to_save", None) or ()) - {"score", "classifier"}
+    if sharding and sharding.shards_weights and copied:
+        raise UnsupportedError(f"modules_to_save cannot copy {min(copied)}, which FSDP2 has sharded")
+    peft_packed.refuse_to_compute_with_codes(config, model)
+    if config.peft_type == "LORA":
+        resolve_targets(config, model)
+        config._register_custom_module({Linear: LoraLinear} | (config._custom_modules or {}))
 
-
-def load_adapter_tensors(model: Any, tensors: Tensors | None, files: list[str], keys: list[str]) -> LoadStateDictInfo:
-    """For Transformers' own `load_adapter`, whose loader would go around the wrappers above."""
-    if tensors is None:
-        if not files[0].endswith(".safetensors"):
-            raise CheckpointError(f"{files[0]} is a pickle; only safetensors files are read")
-        tensors = load_file(files[0])
-    name = next(part for part in reversed(keys[0].split(".")) if part in model.peft_config)
-    missing = peft.set_peft_model_state_dict(model, tensors, name).missing_keys
-    return LoadStateDictInfo(set(missing) & set(keys), set(), set(), [], {}, set())
-
-
-def _inject_without_collecting(original: Original, tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Each projection gains ten modules, which the garbage collector would search again and again as they grow."""
-    pauses = gc.isenabled() and find_trunk(model) is not None
-    if pauses:
-        gc.disable()
+    was_collecting = gc.isenabled()
+    gc.disable()  # each projection gains ten modules, which it would search again and again as they grow
     try:
-        original(tuner, model, *args, **kwargs)
+        original(tuner, model, adapter_name, *args, **kwargs)
     finally:
-        if pauses:
+        if was_collecting:
             gc.enable()
 
-
-def _prepare_config(original: Original, config: Any, model: Any, conversions: Any) -> None:
-    if find_trunk(model) is None:
-        original(config, model, conversions)
-    elif config.peft_type == "LORA":
-        resolve_targets(config, model)
-        if Linear not in (config._custom_modules or ()):
-            config._register_custom_module({Linear: LoraLinear})
-    elif any(map(packed_keys, model.modules())) and config.peft_type not in _FP8_METHODS:
-        raise UnsupportedError(f"{type(config).__name__} needs a base that is not FP8; LoraConfig does not")
+    peft_packed.make_ia3_mergeable(model)
+    peft_biases.start(model, adapter_name)
+    if sharding:
+        sharding.hold_new_parameters()
 
 
-def _split_experts(
-    original: Original, model: nn.Module, peft_config: Any, adapter_state_dict: Tensors, adapter_name: str = "default"
-) -> Tensors:
-    if (trunk := find_trunk(model)) is None:
-        return original(model, peft_config, adapter_state_dict, adapter_name)
-    split = split_fused_experts(adapter_state_dict, trunk.config.architecture)
+def keep_targets(original: Original, *_: Any, **__: Any) -> None:
+    """peft would rewrite them for fused experts."""
+
+
+def expand_copies(original: Original, holder: Any, *args: Any, **kwargs: Any) -> None:
+    """peft copies a module in order to train it whole, and a packed weight cannot be trained."""
+    before = set(holder.modules())
+    original(holder, *args, **kwargs)
+    for module in holder.modules():
+        if module not in before and packed_keys(module):
+            peft_packed.expand(module, module.compute_dtype)
+
+
+def switch(original: Original, holder: nn.Module, *args: Any, **kwargs: Any) -> None:
+    original(holder, *args, **kwargs)
+    peft_biases.follow_active_adapters(holder)
+
+
+def unload(original: Original, tuner: Any, merge: bool = True, **kwargs: Any) -> nn.Module:
+    with peft_biases.settled(tuner, (kwargs.get("adapter_names") or tuner.active_adapters) if merge else []):
+        return original(tuner, merge, **kwargs)
+
+
+def refuse_to_merge(original: Original, tuner: Any) -> None:
+    raise UnsupportedError("An adapter cannot be merged into a sharded model: save it, and merge in one process")
+
+
+def split_experts(original: Original, model: nn.Module, adapter_state_dict: Tensors, **_: Any) -> Tensors:
+    split = split_fused_experts(adapter_state_dict, trunk_of(model).config.architecture)
     # With `low_cpu_mem_usage` these become the parameters, so none may be a view of another.
     return {
         name: tensor if name in adapter_state_dict else tensor.contiguous().clone() for name, tensor in split.items()
     }
 
 
-def _place_every_tensor(
+def tensors_to_load(
     original: Original, cls: type, model: nn.Module, config: Any, adapter_name: str, state_dict: Tensors
 ) -> Tensors:
-    """peft drops a tensor that has no place, with at most a warning."""
-    tensors = original(cls, model, config, adapter_name, state_dict)
-    if find_trunk(model) is None:
-        return tensors
-    # peft has renamed the LoRA tensors that have a place, and no others.
-    unrenamed = {
-        name.removeprefix(_PREFIX)
-        for name in tensors
-        if name in state_dict or name.removesuffix(".weight") in state_dict
-    }
-    if unrenamed and (homeless := unrenamed - {name.removeprefix(_PREFIX) for name in model.state_dict()}):
+    given = _of_this_rank(model, state_dict) if ours.distributed_model(model) else state_dict
+    given = peft_packed.with_plain_copies(model, peft_biases.take(model, adapter_name, given))
+    renamed = original(cls, model, config, adapter_name, given)
+    # peft renames the LoRA tensors that have a place. It drops those that have none, with at most a warning.
+    rest = {name.removeprefix(_PREFIX) for name in renamed.keys() & given} if issubclass(cls, peft.LoraModel) else set()
+    if rest and (homeless := rest - {name.removeprefix(_PREFIX) for name in model.state_dict()}):
         raise CheckpointError(
             f"{len(homeless)} of the adapter's tensors have no place in this model, such as {min(homeless)}. "
             "It may be for another model, or need load_mtp() first."
         )
-    return tensors
+    return renamed
 
 
-def _state_ranks_for_stock(
+def _of_this_rank(model: nn.Module, tensors: Tensors) -> Tensors:
+    elsewhere = {
+        f"{path}.{name}".removeprefix(_PREFIX)
+        for path, module in model.named_modules()
+        for name, child in module._modules.items()
+        if child is None
+    }
+    return {name: tensor for name, tensor in tensors.items() if elsewhere.isdisjoint(_parents(name))}
+
+
+def _parents(name: str) -> list[str]:
+    parts = name.removeprefix(_PREFIX).split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts))]
+
+
+def hotswap(
+    original: Original, model: nn.Module, state_dict: Tensors, adapter_name: str, *args: Any, **kwargs: Any
+) -> None:
+    original(model, peft_biases.take(model, adapter_name, state_dict), adapter_name, *args, **kwargs)
+
+
+def load_adapter_tensors(model: Any, tensors: Tensors | None, files: list[str], keys: list[str]) -> LoadStateDictInfo:
+    """For Transformers' own `load_adapter`, whose loader would go around the replacements above."""
+    if tensors is None:
+        if not files[0].endswith(".safetensors"):
+            raise CheckpointError(f"{files[0]} is a pickle; only safetensors files are read")
+        tensors = load_file(files[0])
+    name = next(part for part in reversed(keys[0].split(".")) if part in model.peft_config)
+    tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}  # no PeftModel wraps this model
+    missing = peft.set_peft_model_state_dict(model, tensors, name).missing_keys
+    return LoadStateDictInfo(set(missing) & set(keys), set(), set(), [], {}, set())
+
+
+def tensors_to_save(
     original: Original, cls: type, model: nn.Module, config: Any, adapter_name: str, *args: Any, **kwargs: Any
 ) -> Tensors:
-    if config.peft_type == "LORA" and find_trunk(model) is not None:  # AdaLoRA's tuner is a subclass
+    if config.peft_type == "LORA":
         state_fused_ranks(config, model, adapter_name)
-    return original(cls, model, config, adapter_name, *args, **kwargs)
+    return original(cls, model, config, adapter_name, *args, **kwargs) | peft_biases.moved(model, adapter_name)
 
 
-def _without_other_adapters(original: Original, state_dict: Tensors, others: list[str], model: nn.Module) -> Tensors:
+def without_other_adapters(original: Original, state_dict: Tensors, others: list[str], model: nn.Module) -> Tensors:
     """peft compares every key with every adapted module."""
-    if find_trunk(model) is None:
-        return original(state_dict, others, model)
-    prefixes = {f"{prefix}.{name}" for prefix in _get_tuner_state_dict_key_prefixes(model) for name in others}
+    holders = tuners_utils._get_tuner_state_dict_key_prefixes(model)
+    prefixes = {f"{holder}.{name}" for holder in holders for name in others}
     return {
         key: tensor
         for key, tensor in state_dict.items()
-        if key.rpartition(".")[2] not in others and not _is_key_under_prefixes(key, prefixes)
+        if key.rpartition(".")[2] not in others and not tuners_utils._is_key_under_prefixes(key, prefixes)
     }
+
+
+def tensors_of_all_ranks(original: Original, model: Any, *args: Any, **kwargs: Any) -> Tensors:
+    collector = Collector(original(model, *args, **kwargs), model.device)
+    return collector.collect(collector.placeholders)
+
+
+def save_from_rank_0(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs | {"is_main_process": dist.get_rank() == 0})
+    dist.barrier()

@@ -1,4 +1,4 @@
-"""peft's LoRA layer for our projections: kernels can stand in for it, and it knows an FP8 base."""
+"""peft's LoRA layer for our projections: kernels can stand in for it, and it knows a packed base."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from .. import ops
 from ..errors import UnsupportedError
 from ..layers.fusion import FUSIBLE, is_untouched, weight_of
+from .peft_packed import ExpandsToMerge
 
 # The others compute with the base's matrix or rewrite it, and would take its codes for values.
-_FP8_INITIALIZATIONS = (True, False, "gaussian", "eva", "nora")
-_FP8_VARIANTS = ((), ("alora_invocation_tokens",))
+_PACKED_INITIALIZATIONS = (True, False, "gaussian", "eva", "nora")
+_PACKED_VARIANTS = ((), ("alora_invocation_tokens",))
 
 
-class LoraLinear(lora.Linear):
-    _unmerged: ops.Weight | None = None  # the packed matrix that a merge replaced
-
+class LoraLinear(ExpandsToMerge, lora.Linear):
     def operand(self) -> ops.Weight | None:
         """What `forward` computes, if a kernel can. It reads the state afresh, avoiding nn.Module.__getattr__."""
         modules: dict[str, Any] = self._modules
@@ -41,55 +40,32 @@ class LoraLinear(lora.Linear):
         return base._replace(adapters=adapters)
 
     @property
-    def is_fp8(self) -> bool:
-        return self.get_base_layer().format.is_packed or self._unmerged is not None
+    def has_packed_base(self) -> bool:
+        return self.get_base_layer().format.is_packed or self.packed_base is not None
 
     @property
     def lora_variants(self) -> dict[tuple[str, ...], Any]:
         variants = super().lora_variants
-        return {key: variants[key] for key in _FP8_VARIANTS} | {("use_dora",): _Fp8Dora} if self.is_fp8 else variants
+        if not self.has_packed_base:
+            return variants
+        return {key: variants[key] for key in _PACKED_VARIANTS} | {("use_dora",): _PackedDora}
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
-        if self.is_fp8 and config.init_lora_weights not in _FP8_INITIALIZATIONS:
-            raise UnsupportedError(f"init_lora_weights={config.init_lora_weights!r} needs a base that is not FP8")
+        if self.has_packed_base and config.init_lora_weights not in _PACKED_INITIALIZATIONS:
+            raise UnsupportedError(f"init_lora_weights={config.init_lora_weights!r} needs a base that is not quantized")
         super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
-
-    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        """An FP8 base becomes a plain matrix: most of a fine-tune is smaller than the step between two codes."""
-        base = self.get_base_layer()
-        if not base.format.is_packed:
-            super().merge(safe_merge, adapter_names)
-            return
-        self._unmerged = ops.Weight.of(base.format, [part.detach() for part in base.operand().parts])
-        _freeze_plain(base, ops.dequantize(base.operand(), torch.float32))
-        try:
-            super().merge(safe_merge, adapter_names)
-        finally:
-            _freeze_plain(base, base.weight.data.to(base.compute_dtype))
-            if not self.merged:
-                self._restore_codes()
-
-    def unmerge(self) -> None:
-        super().unmerge()
-        self._restore_codes()
 
     def _unmerged_base_weight(self, safe_merge: bool = False) -> AbstractContextManager[Tensor]:
         """DoRA's merge asks for this. peft would unmerge to find it, and meet the codes."""
-        if self._unmerged is None:
+        if self.packed_base is None:
             return super()._unmerged_base_weight(safe_merge)
-        return nullcontext(ops.dequantize(self._unmerged, torch.float32))
-
-    def _restore_codes(self) -> None:
-        if self._unmerged is not None:
-            base = self.get_base_layer()
-            base.set_weight(self._unmerged.to(base.weight.device))
-            self._unmerged = None
+        return nullcontext(ops.dequantize(self.packed_base, torch.float32))
 
 
 FUSIBLE.add(LoraLinear)
 
 
-class _Fp8Dora(DoraLinearVariant):
+class _PackedDora(DoraLinearVariant):
     """DoRA that keeps no dequantized matrix for backward."""
 
     @staticmethod
@@ -113,11 +89,6 @@ class _Fp8Dora(DoraLinearVariant):
 def _row_norms(module: LoraLinear, name: str) -> Tensor:
     update = module.get_delta_weight(name)
     return (ops.dequantize(module.get_base_layer().operand(), torch.float32).to(update.device) + update).norm(dim=1)
-
-
-def _freeze_plain(base: Any, matrix: Tensor) -> None:
-    base.set_weight(ops.Weight(matrix))
-    base.weight.requires_grad_(False)
 
 
 def _bare_matrix(module: Any) -> Tensor | None:

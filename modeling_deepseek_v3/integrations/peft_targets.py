@@ -15,6 +15,12 @@ FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
 
 _ROUTER = r".*\.mlp\.gate"
 _EXPERT_PROJECTION = re.compile(r"(.*\.experts)\.\d+\.(\w+_proj)")
+_WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module")
+
+
+def unwrapped(name: str) -> str:
+    """What a module or tensor of the base was called before peft wrapped it."""
+    return _WRAPPING.sub("", name)
 
 
 def resolve_targets(config: Any, model: nn.Module) -> None:

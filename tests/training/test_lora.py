@@ -221,7 +221,7 @@ def test_an_update_far_below_the_step_between_codes_survives_merging(fp8_folder)
 
 @pytest.mark.parametrize("config", [LoraConfig(init_lora_weights="pissa"), OFTConfig(target_modules=["o_proj"])])
 def test_methods_that_would_read_codes_as_values_are_refused(model, config):
-    with pytest.raises(UnsupportedError, match="not FP8"):
+    with pytest.raises(UnsupportedError, match="not quantized"):
         get_peft_model(model, config)
 
 

@@ -1,0 +1,3 @@
+from tests.training.conftest import offline, tokenizer
+
+__all__ = ["offline", "tokenizer"]
