@@ -13,6 +13,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
+from . import integrations
 from .configuration import DeepseekV3Config
 from .generation.mixin import DeepseekV3GenerationMixin
 from .layers.attention import registered_attention
@@ -142,6 +143,15 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
             router_logits=outputs.router_logits,
             last_hidden_state=hidden if output_last_hidden_state else None,
         )
+
+    def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("use_mtp", self.generation_config.use_mtp or getattr(generation_config, "use_mtp", None)):
+            integrations.require("drafting")
+        return super().generate(inputs, generation_config, *args, **kwargs)
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
+        integrations.require("continuous batching")
+        return super().init_continuous_batching(*args, **kwargs)
 
 
 class DeepseekV3ForSequenceClassification(GenericForSequenceClassification, DeepseekV3PreTrainedModel):

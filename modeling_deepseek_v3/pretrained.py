@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, initialization
 from transformers.utils.output_capturing import OutputRecorder
 
-from . import ops
+from . import integrations, ops
 from .checkpoint.tensors import is_projection
 from .configuration import DeepseekV3Config
 from .distributed import ranks
@@ -50,6 +50,7 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
     _pipeline: Any = None
 
     def __init__(self, config: DeepseekV3Config) -> None:
+        integrations.require("modeling")
         super().__init__(config)
         # Stored MTP layers wait here, outside the module tree, so that nothing moves, adapts or trains them unasked.
         self.dormant_mtp: dict[str, Tensor] = {}
@@ -78,6 +79,11 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        integrations.require("loading")
+        if kwargs.get("device_map") is not None or kwargs.get("max_memory"):
+            integrations.require("placement")
+        if kwargs.get("distributed_config") is not None:
+            integrations.require("distributed")
         with loader.refusing(pretrained_model_name_or_path):
             plan = LoadPlan.read(cls.config_class, pretrained_model_name_or_path, kwargs)
             return loader.Loader(plan).run(super().from_pretrained, *args)
@@ -154,6 +160,11 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
         if self._split:  # Transformers goes by `hf_device_map`, which does not list each expert
             split.settle(self, self._split)
         return loaded
+
+    set_adapter = integrations.switching_adapters(PreTrainedModel.set_adapter)
+    enable_adapters = integrations.switching_adapters(PreTrainedModel.enable_adapters)
+    disable_adapters = integrations.switching_adapters(PreTrainedModel.disable_adapters)
+    delete_adapter = integrations.switching_adapters(PreTrainedModel.delete_adapter)
 
     def placement(self) -> Placement:
         """Where the model's weights are at this moment."""

@@ -47,11 +47,9 @@ class Ranks:
 
     def fill(self, model: Any, prefix: str, assign: Callable[[nn.Module, str], set[str]]) -> set[str]:
         """Drop the modules that other ranks hold, and `assign` the rest their tensors. Returns the names not found."""
-        from .adapters import patch_peft
         from .pipeline import Pipeline
         from .sharding import Sharding
 
-        patch_peft()
         config, _, meshes = PreTrainedModel.prepare_distribute_model(self.config)
         model.config.distributed_config = config
         model._is_distributed_loading_by_transformers, model._fsdp_size = True, config.fsdp_size
