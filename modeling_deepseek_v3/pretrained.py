@@ -79,11 +79,6 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        integrations.require("loading")
-        if kwargs.get("device_map") is not None or kwargs.get("max_memory"):
-            integrations.require("placement")
-        if kwargs.get("distributed_config") is not None:
-            integrations.require("distributed")
         with loader.refusing(pretrained_model_name_or_path):
             plan = LoadPlan.read(cls.config_class, pretrained_model_name_or_path, kwargs)
             return loader.Loader(plan).run(super().from_pretrained, *args)

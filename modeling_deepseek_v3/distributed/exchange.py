@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import UnsupportedError
 from ..layers.moe import DeepseekV3MoE
+from ..ops.derivatives import refuse_second_derivatives
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _FINISHED = sys.maxsize  # the layer that a rank announces when it has no more tokens
@@ -57,8 +58,7 @@ class _Arrival(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UnsupportedError("Expert parallelism gives no second derivatives: leave out create_graph=True")
+        refuse_second_derivatives("Expert parallelism")
         wanted = [gradient for gradient, needed in zip(gradients, ctx.needs_input_grad[1:], strict=True) if needed]
         returned = iter(Transfer(ctx.traffic.reversed(), *wanted).unpack())
         return tuple(next(returned) if needed else None for needed in ctx.needs_input_grad)

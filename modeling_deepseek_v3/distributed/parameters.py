@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ..ops.derivatives import refuse_second_derivatives
+
 
 class Slot(NamedTuple):
     """Where a parameter lives. peft and FSDP2 replace the tensor itself."""
@@ -120,6 +122,7 @@ class _Local(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, x_gradient: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives("distributed_config")
         mesh, placements = ctx.mesh, ctx.placements
         shares = [(gradient / mesh.size()).contiguous() for gradient in gradients]
         for axis, placement in enumerate(placements):

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.peft import maybe_load_adapters
 
+from .. import integrations
 from ..checkpoint.folder import refuse_interrupted
 from ..configuration import DeepseekV3Config, as_dict
 from ..distributed.ranks import Ranks
@@ -36,6 +37,7 @@ class LoadPlan:
 
     @classmethod
     def read(cls, config_class: type[DeepseekV3Config], source: Any, given: Mapping[str, Any]) -> Self:
+        integrations.require("loading")
         arguments = dict(given)
         if arguments.get("gguf_file"):
             raise UnsupportedError("gguf_file is not supported: only safetensors files are read")
@@ -54,6 +56,8 @@ class LoadPlan:
             placement = None if ranks else Request.take(arguments)
         elif ranks:
             raise UnsupportedError("distributed_config supports plain and FP8 weights, but no other quantization")
+        if placement or given.get("distributed_config"):
+            integrations.require("placement" if placement else "distributed")
         if arguments.pop("context", None) is not None:
             raise UnsupportedError("context reserves memory in a plan of ours, and so needs device_map or max_memory")
 

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from ..errors import UnsupportedError
 from . import reference
 from .backends import backend
-from .derivatives import with_all_derivatives
+from .derivatives import guarded, with_all_derivatives
 from .operands import LowRank, SwiGLU, Weight
 
 
@@ -27,7 +27,7 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
     if not base.format.is_packed and (base.data.requires_grad or not x.is_cpu or torch.compiler.is_compiling()):
         output = reference.linear(x, base)
     else:
-        output = _FrozenLinear.apply(x, base._replace(bias=None), False)
+        output = guarded(_FrozenLinear.apply(x, base._replace(bias=None), False))
         output = output if base.bias is None else output + base.bias.to(x.dtype)
     for a, b, scaling, dropout in weight.adapters:
         low = F.linear(F.dropout(x, dropout) if dropout else x, a.to(x.dtype)).reshape(-1, len(a))

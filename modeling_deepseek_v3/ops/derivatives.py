@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..errors import UnsupportedError
+
 
 def is_transformed() -> bool:
     """Whether forward-mode AD or `torch.func` is at work, and tensors may carry more than a kernel sees in memory."""
@@ -18,9 +20,36 @@ def with_all_derivatives(fast: Callable[..., Tensor], definition: Callable[..., 
     if is_transformed():
         return definition(*inputs)
     output = fast(*inputs)
-    if not output.requires_grad or torch.compiler.is_compiling():  # compiled code has only one backward pass
-        return output
+    if not output.requires_grad or torch.compiler.is_compiling():
+        return guarded(output)
     return _Switch.apply(output, definition, *inputs)
+
+
+def guarded(output: Tensor) -> Tensor:
+    """The output of one of our autograd functions. Compiled, those lose their second derivative without an error."""
+    return _first_order_only(output) if output.requires_grad and torch.compiler.is_compiling() else output
+
+
+def refuse_second_derivatives(feature: str) -> None:
+    """For a backward pass that cannot itself be differentiated."""
+    if torch.is_grad_enabled():
+        raise UnsupportedError(f"{feature} gives no second derivatives: leave out create_graph=True")
+
+
+@torch.compiler.allow_in_graph
+def _first_order_only(x: Tensor) -> Tensor:
+    return _FirstOrderOnly.apply(x)
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        refuse_second_derivatives("torch.compile")
+        return gradient
 
 
 class _Switch(torch.autograd.Function):

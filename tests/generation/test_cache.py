@@ -42,7 +42,9 @@ def saved_and_loaded(cache):
 
 
 @pytest.mark.parametrize(
-    "duplicate", [lambda cache: pickle.loads(pickle.dumps(cache)), saved_and_loaded, copy.deepcopy], ids=repr
+    "duplicate",
+    [lambda cache: pickle.loads(pickle.dumps(cache)), saved_and_loaded, copy.deepcopy],
+    ids=["pickle", "torch.save", "deepcopy"],
 )
 def test_a_copy_holds_the_history_and_nothing_else(model, stock, duplicate):
     cache = model(IDS).cache

@@ -142,3 +142,11 @@ def test_vmap_over_a_dense_layer(both):
 def test_vmap_over_routed_tokens_is_refused(model):
     with pytest.raises(UnsupportedError, match="vmap"):
         torch.func.vmap(model.model.layers[1].mlp)(EMBEDDED)
+
+
+def test_compiled_code_gives_first_derivatives_and_refuses_second_ones(model):
+    """The other backends refuse them by themselves."""
+    compiled = loss_of(torch.compile(model.requires_grad_(False), backend="eager"), use_cache=False)
+    assert_all_close(derivatives(compiled, order=1), derivatives(loss_of(model), order=1))
+    with pytest.raises(UnsupportedError, match="second derivatives"):
+        derivatives(compiled)

@@ -7,11 +7,11 @@ from ...formats import BlockFp8, Format
 from ...formats.fp8 import LARGEST
 from .. import reference
 from ..operands import FLOATS, Weight
-from .language import F32, I32, Value, Variable, call, ceil_div, loop, maximum, minimum, read, where, write
+from .language import F32, I32, Value, Variable, call, ceil_div, loop, maximum, minimum, read, write
 from .launch import Kernel
 from .matrices import lies_as_declared
 from .target import LANES
-from .vectors import FP8, FP8_GAIN, filled, load, load_bits, store, strips, widen
+from .vectors import FP8, FP8_GAIN, filled, load, store, strips
 
 _ROWS_PER_TASK = 32
 
@@ -68,10 +68,9 @@ def _rescale(
         for block in loop(0, ceil_div(columns, width)):
             scale, first = read(own_scales + block * 4, F32), row * columns + block * width
             for offset, count in strips(minimum(columns - block * width, width)):
-                bits = load_bits(source_dtype, source + (first + offset) * source_dtype.itemsize, count)
-                value = widen(source_dtype, bits)
+                value = load(source_dtype, source + (first + offset) * source_dtype.itemsize, count)
                 if source_dtype == FP8:
-                    value = where((bits & 0x7F).equals(0x7F), torch.nan, value * FP8_GAIN * scale)
+                    value = value * FP8_GAIN * scale
                 else:
                     value = minimum(maximum(value / scale, -LARGEST), LARGEST)
                 store(target_dtype, target + (first + offset) * target_dtype.itemsize, value, count)
