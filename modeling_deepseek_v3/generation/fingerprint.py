@@ -26,7 +26,7 @@ def fingerprint(model: Any) -> object | None:
 
     It holds addresses and not values: a replay reads the weights anew, so a change in place needs no new capture.
     """
-    modes = torch.is_inference_mode_enabled(), torch.get_num_threads()
+    modes = model.device, torch.is_inference_mode_enabled(), torch.get_num_threads()
     try:
         facts = _by_address((modes, _settings(model.config), _facts(model)), model.device)
     except _CannotCapture:
@@ -50,15 +50,25 @@ def _facts(module: Any, is_expert: bool = False) -> tuple[object, ...]:
 
 
 def _settings(owner: object) -> tuple[object, ...]:
-    return tuple((name, x) for name, x in vars(owner).items() if isinstance(x, _SETTINGS) and name[0] != "_")
+    return tuple((name, x) for name, x in vars(owner).items() if name[0] != "_" and isinstance(x, _SETTINGS))
 
 
-def _by_address(fact: object, device: torch.device) -> object:
-    """With each tensor's place in memory for the tensor."""
-    if isinstance(fact, Tensor):
-        if fact.device != device or type(fact) not in ORDINARY_TENSORS:
+def _by_address(facts: tuple[Any, ...], device: torch.device) -> list[object]:
+    """With each tensor's place in memory for the tensor. One flat loop, since a call of `generate` waits for it."""
+    flat: list[object] = []
+    waiting = [facts]
+    for group in waiting:  # grows as nested ones are found
+        if type(group) is LowRank and group.dropout:
             raise _CannotCapture
-        return device, fact.data_ptr(), fact.dtype, fact.shape, fact.stride()
-    if type(fact) is LowRank and fact.dropout:
-        raise _CannotCapture
-    return [type(fact), *(_by_address(part, device) for part in fact)] if isinstance(fact, tuple) else fact
+        flat += type(group), len(group)
+        for fact in group:
+            if isinstance(fact, tuple):
+                waiting.append(fact)
+                flat.append(tuple)
+            elif not issubclass(type(fact), Tensor):
+                flat.append(fact)
+            elif fact.device == device and type(fact) in ORDINARY_TENSORS:
+                flat += fact.data_ptr(), fact.dtype, fact.shape, fact.stride()
+            else:
+                raise _CannotCapture
+    return flat

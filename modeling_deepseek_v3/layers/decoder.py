@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .. import ops
 from ..configuration import DeepseekV3Config
 from .attention import DeepseekV3Attention
 from .feed_forward import DeepseekV3MLP
@@ -30,4 +31,4 @@ class DeepseekV3DecoderLayer(GradientCheckpointingLayer):
     def forward(self, hidden_states: Tensor, **attention_arguments: Any) -> Tensor:
         attended, _ = self.self_attn(self.input_layernorm(hidden_states), **attention_arguments)
         hidden_states, normalized = add_and_normalize(self.post_attention_layernorm, attended, hidden_states)
-        return hidden_states + self.mlp(normalized)
+        return ops.add(hidden_states, self.mlp(normalized))

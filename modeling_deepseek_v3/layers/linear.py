@@ -47,9 +47,8 @@ class Linear(KeepsPrecision, nn.Linear):
 
     def operand(self) -> ops.Weight:
         parameters, format = self._parameters, self.format  # a decode step cannot afford nn.Module.__getattr__
-        key, *others = format.keys
-        data: Any = parameters[key] if key in parameters else self.weight
-        scales: Any = tuple([self._buffers[key] for key in others])
+        data: Any = parameters[key] if (key := format.keys[0]) in parameters else self.weight
+        scales: Any = tuple(map(self._buffers.__getitem__, format.keys[1:]))
         return ops.Weight(data, scales, format, parameters["bias"])
 
     def forward(self, input: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from .. import ops
 from ..configuration import DeepseekV3Config
 from ..errors import ConfigError, UnsupportedError
 from ..ops.derivatives import is_transformed
@@ -29,7 +30,7 @@ class DeepseekV3MoE(nn.Module):
         gates, indices = self._choose(hidden_states)
         output = self.experts(tokens, indices, gates)
         if self.shared_experts is not None:
-            output = output + self.shared_experts(tokens)
+            output = ops.add(output, self.shared_experts(tokens))
         return output.view_as(hidden_states)
 
     def _choose(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +13,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from ..architecture import Architecture
 from ..auto_map import at_repository
 from ..checkpoint.reading import read_shards
 from ..checkpoint.tensors import EMBEDDING, TensorSpec, dtype_of, expected_tensors, layer_of, owner_of
 from ..checkpoint.validation import as_published, with_stored_mtp
 from ..errors import CheckpointError, ConfigError, DeepseekV3Error, PlacementError, UnsupportedError
-from ..formats import PLAIN, Scheme
+from ..formats import PLAIN, Format, Scheme
 from ..placement.plan import Placement
 from ..placement.split import settle
 from .assigning import assign, head_tensors, select_tensors
@@ -102,14 +100,15 @@ class Loader:
         architecture = model.config.architecture
         specs = list(expected_tensors(architecture))
         stored = select_tensors(model, specs, stored, precision.stated.format, settings, self.source)
-        held = {module: precision.held_format(module, stored) for module in _projections(specs)}
+        formats = {module: precision.stored_format(module, stored) for module in _projections(specs)}
+        held = {module: precision.held_format(module, format) for module, format in formats.items()}
         if entry := Scheme.describing(held, precision.stated).entry:
             model.config.quantization_config = entry
 
         tensors = {name: tensor.map() for name, tensor in stored.items()}
         if settings.disable_mmap:
             tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-        model._precision, model._unusually_stored = precision, _unusual_dtypes(architecture, tensors, precision)
+        model._precision, model._unusually_stored = precision, _unusual_dtypes(specs, formats, tensors)
         model.dormant_mtp = {name: tensors.pop(name) for name in _mtp_names(model, tensors)}
 
         prefix = "model" if model.base_model is model else ""
@@ -170,12 +169,14 @@ def _mtp_names(model: Any, tensors: Mapping[str, object]) -> list[str]:
 
 
 def _unusual_dtypes(
-    architecture: Architecture, tensors: Mapping[str, Tensor], precision: Precision
+    specs: list[TensorSpec], formats: Mapping[str, Format], tensors: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Loading casts such a tensor, like Moonlight's BF16 router bias. If it does not change, saving undoes that."""
-    format_of = partial(precision.stored_format, tensors=tensors)
-    usual = expected_tensors(architecture, format_of, dtype_of(tensors[EMBEDDING]))
-    return {part.name: x for part in usual if (x := tensors.get(part.name)) is not None and dtype_of(x) != part.dtype}
+    plain = dtype_of(tensors[EMBEDDING])
+    usual = {spec.name: spec.dtype for spec in specs if spec.kind == "router_bias"}
+    parts = {format: format.parts(format.tile, plain) for format in set(formats.values())}
+    usual |= {f"{module}.{part.key}": part.dtype for module, format in formats.items() for part in parts[format]}
+    return {name: tensor for name, tensor in tensors.items() if dtype_of(tensor) != usual.get(name, plain)}
 
 
 def _keep_activations_exact(model: Any) -> None:

@@ -65,7 +65,7 @@ def dormant_as_held(model: Any) -> dict[str, Tensor]:
     stored, precision = model.dormant_mtp, model._precision
     held = dict(stored)
     for module in filter(is_projection, set(map(owner_of, stored))):
-        if (format := precision.stored_format(module, stored)) != precision.held_format(module, stored):
+        if (format := precision.stored_format(module, stored)) != precision.held_format(module, format):
             for key in format.keys:
                 del held[f"{module}.{key}"]
             weight = precision.read(module, stored, model.dtype)

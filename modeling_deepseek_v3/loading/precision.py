@@ -39,9 +39,8 @@ class Precision:
     def stored_format(self, module: str, tensors: Mapping[str, Described]) -> Format:
         return stored_format(module, tensors, self.stated.format) if is_projection(module) else PLAIN
 
-    def held_format(self, module: str, tensors: Mapping[str, Described]) -> Format:
+    def held_format(self, module: str, stored: Format) -> Format:
         """What is packed already is never rounded a second time."""
-        stored = self.stored_format(module, tensors)
         if self.wanted is None or not is_projection(module) or (stored.is_packed and self.wanted.format.is_packed):
             return stored
         return self.wanted.format_of(module)
@@ -50,7 +49,7 @@ class Precision:
         self, module: str, tensors: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device | str | None = None
     ) -> ops.Weight:
         """A module's matrix as it is to be held. One that needs no change stays a view of its file."""
-        stored, held = self.stored_format(module, tensors), self.held_format(module, tensors)
+        held = self.held_format(module, stored := self.stored_format(module, tensors))
         weight = ops.Weight.read(stored, [tensors[f"{module}.{key}"] for key in stored.keys])
         weight = weight if device is None else weight.to(device)
-        return weight if held == stored else ops.repack(weight, held, dtype)
+        return weight if held is stored else ops.repack(weight, held, dtype)

@@ -15,6 +15,7 @@ from . import autograd, reference
 from .backends import backend
 from .derivatives import is_transformed
 from .operands import KeyMask, LowRank, Routing, Slots, SwiGLU, Weight
+from .recording import is_recording
 
 __all__ = [
     "KeyMask",
@@ -23,6 +24,7 @@ __all__ = [
     "Slots",
     "SwiGLU",
     "Weight",
+    "add",
     "add_rms_norm",
     "dequantize",
     "expanded_attention",
@@ -73,6 +75,11 @@ def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, Swi
 
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     return _pick(x, weight).route(x, weight, bias, routing)
+
+
+def add(x: Tensor, other: Tensor) -> Tensor:
+    """A replay starts a run of kernels without Python, so in a recording even a sum is worth one."""
+    return _pick(x, other).add(x, other) if is_recording() else x + other
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:

@@ -5,6 +5,7 @@ N no-position width of a head, P rotary width, V value width, E experts, K exper
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -42,8 +43,7 @@ class Weight(NamedTuple):
     def read(cls, format: Format, stored: Sequence[Tensor]) -> "Weight":
         """From parts as a file has them, whose scales may be of another dtype than kernels take."""
         data, *scales = stored
-        parts = format.parts(format.shape_of(data.shape))[1:]
-        return cls(data, tuple(x.to(getattr(torch, part.dtype)) for x, part in zip(scales, parts, strict=True)), format)
+        return cls(data, tuple(x.to(dtype) for x, dtype in zip(scales, _held_dtypes(format)[1:], strict=True)), format)
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
@@ -81,6 +81,11 @@ class Weight(NamedTuple):
             bias=None if self.bias is None else self.bias.to(device),
             adapters=tuple(low._replace(a=low.a.to(device), b=low.b.to(device)) for low in self.adapters),
         )
+
+
+@cache
+def _held_dtypes(format: Format) -> list[torch.dtype]:
+    return [getattr(torch, part.dtype) for part in format.parts(format.tile)]
 
 
 class SwiGLU(NamedTuple):

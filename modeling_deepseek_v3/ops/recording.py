@@ -18,8 +18,6 @@ T = TypeVar("T")
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
-# The residual sums, two to a layer, are most of what a step leaves to PyTorch.
-_INTO = {torch.ops.aten.add.Tensor: torch.add}
 _HOST_READS = {
     Tensor.tolist,
     Tensor.numpy,
@@ -97,9 +95,7 @@ class _Operations(TorchDispatchMode):
         elif operation._schema.is_mutable:
             recording.steps.append(call)
         elif {_memory(output) for output in outputs} - {_memory(tensor) for tensor in inputs}:  # else only views
-            into = _INTO.get(operation)
-            recompute = partial(into, *args, **kwargs or {}, out=result) if into else partial(_recompute, call, outputs)
-            recording.steps.append(recompute)
+            recording.steps.append(partial(_recompute, call, outputs))
         return result
 
 

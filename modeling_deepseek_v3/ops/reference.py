@@ -114,6 +114,10 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count].contiguous()
 
 
+def add(x: Tensor, other: Tensor) -> Tensor:
+    return x + other
+
+
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.to(_wide(x)), gain.shape, gain.to(_wide(x)), eps).to(x.dtype)
 

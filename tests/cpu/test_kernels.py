@@ -308,3 +308,11 @@ def test_a_query_gets_the_same_bits_alone_and_among_a_few(keys):
             query[:, one], latents[:, :seen], rope_keys[:, :seen], up, KeyMask(end[:, one]), 0.2
         )
         assert torch.equal(alone, together[:, one])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+@given(seeds, st.integers(1, 100), st.booleans())
+def test_a_sum_has_pytorchs_bits(dtype, seed, width, broadcasts):
+    torch.manual_seed(seed)
+    x, other = torch.randn(3, width).to(dtype), torch.randn(1 if broadcasts else 3, width).to(dtype)
+    assert torch.equal(cpu.add(x, other), x + other)

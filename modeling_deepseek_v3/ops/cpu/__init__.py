@@ -3,7 +3,7 @@
 from .attention import absorbed_attention, expanded_attention
 from .fp8 import dequantize, quantize
 from .gradients import grouped_linear, grouped_outer, input_gradient
-from .norm import add_rms_norm, rms_norm
+from .norm import add, add_rms_norm, rms_norm
 from .projections import experts, linear, swiglu
 from .rope import rope_and_store
 from .routing import route
@@ -14,6 +14,7 @@ DIFFERENTIATES_ATTENTION = True
 __all__ = [
     "IS_SUPPORTED",
     "absorbed_attention",
+    "add",
     "add_rms_norm",
     "dequantize",
     "expanded_attention",

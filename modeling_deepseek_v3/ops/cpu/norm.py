@@ -1,4 +1,4 @@
-"""RMS normalization, alone or after a residual sum."""
+"""Residual sums and RMS normalization, alone or together."""
 
 import torch
 from torch import Tensor
@@ -7,9 +7,18 @@ from .. import reference
 from ..operands import FLOATS
 from .language import F32, Real, Value, Variable, call, ceil_div, loop, minimum, when
 from .launch import Kernel
+from .matrices import is_plain
 from .vectors import filled, fma, load, store, strips, total
 
 _ROWS_PER_TASK = 16
+
+
+def add(x: Tensor, other: Tensor) -> Tensor:
+    if not (x.is_contiguous() and is_plain(other, x.dtype, x.shape)):
+        return reference.add(x, other)
+    out = torch.empty_like(x)
+    _add(1, 0, x.data_ptr(), other.data_ptr(), out.data_ptr(), x.numel(), dtype=x.dtype)
+    return out
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -39,6 +48,13 @@ def _launch(x: Tensor, residual: int, summed: int, gain: Tensor, eps: float) -> 
         eps, dtype=x.dtype, gain_dtype=gain.dtype,
     )  # fmt: skip
     return out
+
+
+@Kernel
+def _add(_: Value, __: Value, x: Value, other: Value, out: Value, length: Value, *, dtype: torch.dtype) -> None:
+    for offset, count in strips(length):
+        at = offset * dtype.itemsize
+        store(dtype, out + at, load(dtype, x + at, count) + load(dtype, other + at, count), count)
 
 
 @Kernel

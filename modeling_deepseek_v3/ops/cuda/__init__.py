@@ -1,6 +1,6 @@
 """Triton kernels for NVIDIA GPUs, behind the functions of `reference`. None of them waits for the device."""
 
-from ..reference import quantize
+from ..reference import add, quantize
 from .attention import absorbed_attention, expanded_attention
 from .gradients import grouped_linear, grouped_outer, input_gradient
 from .matrices import dequantize
@@ -12,6 +12,7 @@ from .routing import route
 
 __all__ = [
     "absorbed_attention",
+    "add",
     "add_rms_norm",
     "dequantize",
     "expanded_attention",
