@@ -20,6 +20,8 @@ ORDINARY_TENSORS = (nn.Parameter, Tensor)
 # Where the decorators come from that our own `forward` methods wear.
 _DECORATORS = ("transformers.", rollback.__name__)
 
+torch.compiler.allow_in_graph(ops.derivatives.first_order_only)
+
 
 def is_untouched(module: nn.Module, but_for_recorders: bool = False) -> bool:
     """Whether calling the module runs the `forward` that its class was written with, and nothing else.

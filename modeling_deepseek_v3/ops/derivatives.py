@@ -27,7 +27,7 @@ def with_all_derivatives(fast: Callable[..., Tensor], definition: Callable[..., 
 
 def guarded(output: Tensor) -> Tensor:
     """The output of one of our autograd functions. Compiled, those lose their second derivative without an error."""
-    return _first_order_only(output) if output.requires_grad and torch.compiler.is_compiling() else output
+    return first_order_only(output) if output.requires_grad and torch.compiler.is_compiling() else output
 
 
 def refuse_second_derivatives(feature: str) -> None:
@@ -36,8 +36,8 @@ def refuse_second_derivatives(feature: str) -> None:
         raise UnsupportedError(f"{feature} gives no second derivatives: leave out create_graph=True")
 
 
-@torch.compiler.allow_in_graph
-def _first_order_only(x: Tensor) -> Tensor:
+def first_order_only(x: Tensor) -> Tensor:
+    """`layers` tells the compiler not to look inside. Doing so here would import it, and slow the command."""
     return _FirstOrderOnly.apply(x)
 
 

@@ -118,3 +118,9 @@ def test_help_and_inspect_import_no_pytorch(fp8_folder):
 def test_the_exit_is_quiet_where_triton_was_imported(fp8_folder):
     pytest.importorskip("triton")
     assert run_command("import triton", "inspect", fp8_folder) == ""
+
+
+def test_a_conversion_imports_neither_transformers_nor_the_compiler(fp8_folder, tmp_path):
+    setup = "sys.modules['transformers'] = sys.modules['torch._dynamo'] = None"
+    run_command(setup, "convert", str(fp8_folder), str(tmp_path), "--to", "bf16")
+    assert (tmp_path / "config.json").exists()
