@@ -6,7 +6,7 @@ from typing import Any
 
 from modeling_deepseek_v3.architecture import MODEL_TYPES, Architecture, published_fields
 from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
-from modeling_deepseek_v3.formats import PLAIN, BlockFp8, Format, Scheme
+from modeling_deepseek_v3.formats import PLAIN, BlockFp8, Format, Scheme, require_scheme
 
 from .source import KEPT_CONFIG, read_json
 
@@ -85,7 +85,11 @@ def architecture_of(config: Config) -> Architecture:
 
 
 def scheme_of(config: Config) -> Scheme:
-    return Scheme.require(config.get("quantization_config"))
+    return require_scheme(config.get("quantization_config"))
+
+
+def _format_of(config: Config) -> Format:
+    return next(iter(scheme_of(config).formats), PLAIN)
 
 
 def _check_family(config: Config, path: Path) -> None:
@@ -145,9 +149,9 @@ def _from_inference(given: Config, has_router_bias: bool | None) -> Config:
 def to_inference(config: Config) -> Config:
     """The arguments of DeepSeek's inference code. Refuses a model for which that code would compute something else."""
     architecture, rope = architecture_of(config), config.get("rope_scaling") or {}
-    if (format := scheme_of(config).format) not in _FORMATS:
+    if (format := _format_of(config)) not in _FORMATS:
         raise UnsupportedError(
-            f"the weights are {format}, but DeepSeek's inference code needs a weight_block_size of 128"
+            f"the weights are {format}, but DeepSeek's inference code needs BF16, or a weight_block_size of 128"
         )
     needs = [
         ("moe_layer_freq", architecture.moe_layer_freq, 1),
@@ -187,4 +191,4 @@ def _to_arguments(config: Config) -> Config:
         arguments |= {beta: rope[beta] for beta in ("beta_fast", "beta_slow") if rope.get(beta)}
         if original >= _DEFAULTS["max_seq_len"]:  # which would turn YaRN off
             arguments["max_seq_len"] = original + 1
-    return arguments | _FORMATS[scheme_of(config).format]
+    return arguments | _FORMATS[_format_of(config)]

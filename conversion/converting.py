@@ -14,7 +14,7 @@ from modeling_deepseek_v3.checkpoint.shards import Entry
 from modeling_deepseek_v3.checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, layer_of, owner_of
 from modeling_deepseek_v3.checkpoint.validation import refuse
 from modeling_deepseek_v3.errors import UnsupportedError
-from modeling_deepseek_v3.formats import PLAIN, Format, Scheme
+from modeling_deepseek_v3.formats import PLAIN, Format, true_entry
 from modeling_deepseek_v3.training.adapters import Adapter, read_adapter
 from modeling_deepseek_v3.units import parse_bytes
 
@@ -74,7 +74,9 @@ def convert(
             raise UnsupportedError(f"{adapter} changes the embedding, and merging it would change the tied head too")
         if to is None and any(checkpoint.format_of(spec.name).is_packed for spec in checkpoint.specs):
             to = "bf16"  # rounding again can erase a fine-tune
-    conversion = _Conversion(checkpoint, changes, _target(to, ue8m0, checkpoint.scheme.format) if to else None)
+    conversion = _Conversion(
+        checkpoint, changes, _target(to, ue8m0, next(iter(checkpoint.scheme.formats), PLAIN)) if to else None
+    )
     configs = {CONFIG: conversion.config}
     if model_parallel:
         output = conversion.for_inference(model_parallel)
@@ -141,7 +143,7 @@ class _Conversion:
             config["torch_dtype"] = self.target.dtype
         projections = (spec for spec in source.specs if spec.kind == "projection")
         formats = {owner_of(self._renumbered(spec.name)): self._format(spec) for spec in projections}
-        config["quantization_config"] = Scheme.describing(formats, source.scheme).entry
+        config["quantization_config"] = true_entry(formats, source.scheme)
         if not config["quantization_config"]:
             del config["quantization_config"]
         return config

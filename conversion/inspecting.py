@@ -13,7 +13,7 @@ from modeling_deepseek_v3.architecture import Architecture
 from modeling_deepseek_v3.checkpoint.tensors import Component, TensorSpec, expected_tensors, layer_of
 from modeling_deepseek_v3.checkpoint.validation import with_stored_mtp
 from modeling_deepseek_v3.errors import ConfigError
-from modeling_deepseek_v3.formats import BlockFp8, Format, Scheme
+from modeling_deepseek_v3.formats import BlockFp8, Format
 from modeling_deepseek_v3.placement.plan import Placement
 from modeling_deepseek_v3.placement.planner import context_of, plan_placement
 from modeling_deepseek_v3.units import format_bytes
@@ -124,8 +124,7 @@ def inspect(
     context = context_of(config, context)
 
     components, mtp = defaultdict(list), []
-    stated = (Scheme.read(config.get("quantization_config")) or Scheme()).format
-    for spec, size in _sizes(architecture, stated if stated.is_packed else BlockFp8()):
+    for spec, size in _sizes(architecture, BlockFp8()):
         if layer_of(spec.name) not in architecture.mtp_layers:
             components[spec.component].append(size)
         else:

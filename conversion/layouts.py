@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from modeling_deepseek_v3.checkpoint.reading import Shard, StoredTensor
 from modeling_deepseek_v3.checkpoint.validation import as_published, stored_format
 from modeling_deepseek_v3.errors import CheckpointError
-from modeling_deepseek_v3.formats import Format
+from modeling_deepseek_v3.formats import Scheme
 
 _RANK_FILE = re.compile(r"model\d+-mp([1-9]\d{0,3})\.safetensors")
 _FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_\w+)?")
@@ -63,6 +63,10 @@ class Pieces(NamedTuple):
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    def window(self, at: tuple[Any, ...]) -> Tensor:
+        """As a format's `windows` name it."""
+        return self.parts[0].map() if at == (...,) else self.read(at[0].start, at[0].stop)[:, *at[1:]]
+
     def read(self, start: int, stop: int) -> Tensor:
         """Some rows."""
         if self.axis is None:
@@ -85,12 +89,12 @@ def _rows(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
     return tensor._replace(offset=offset, nbytes=count * row_bytes, shape=(count, *tensor.shape[1:]))
 
 
-def from_transformers(stored: Mapping[str, StoredTensor], stated: Format) -> dict[str, Pieces]:
+def from_transformers(stored: Mapping[str, StoredTensor], stated: Scheme) -> dict[str, Pieces]:
     """The published layout as it is, and that of Transformers 5 with its experts told apart."""
     return {name: Pieces((part,)) for item in as_published(stored).items() for name, part in _unfused(*item, stated)}
 
 
-def _unfused(name: str, tensor: StoredTensor, stated: Format) -> Iterator[tuple[str, StoredTensor]]:
+def _unfused(name: str, tensor: StoredTensor, stated: Scheme) -> Iterator[tuple[str, StoredTensor]]:
     """A fused tensor is (experts, rows, columns); in `gate_up_proj` each expert's gate lies above its up."""
     match = _FUSED.fullmatch(name)
     if not match or len(tensor.shape) != 3 or not tensor.nbytes:
@@ -107,7 +111,7 @@ def _unfused(name: str, tensor: StoredTensor, stated: Format) -> Iterator[tuple[
             yield f"{match[1]}.{expert}.{projection}_proj.weight{match[3] or ''}", _rows(flat, top, top + height)
 
 
-def from_inference(ranks: Iterable[Mapping[str, StoredTensor]], stated: Format) -> dict[str, Pieces]:
+def from_inference(ranks: Iterable[Mapping[str, StoredTensor]], stated: Scheme) -> dict[str, Pieces]:
     found = defaultdict(list)
     for stored in ranks:
         for name, tensor in stored.items():
@@ -124,7 +128,7 @@ def from_inference(ranks: Iterable[Mapping[str, StoredTensor]], stated: Format) 
     return tensors
 
 
-def _tile(tensor: StoredTensor, stated: Format) -> tuple[int, int]:
+def _tile(tensor: StoredTensor, stated: Scheme) -> tuple[int, int]:
     """That of the format of which this is the `weight`, if any."""
     return stored_format("", {".weight": tensor}, stated).tile
 

@@ -74,11 +74,11 @@ class Checkpoint:
 
     def format_of(self, name: str) -> Format:
         is_matrix = name.endswith(".weight") and is_projection(owner_of(name))
-        return stored_format(owner_of(name), self.tensors, self.scheme.format) if is_matrix else PLAIN
+        return stored_format(owner_of(name), self.tensors, self.scheme) if is_matrix else PLAIN
 
     def problems(self) -> list[Problem]:
         """All that the headers reveal."""
-        return [*self.broken, *find_problems(self.specs, self.tensors, self.scheme.format)]
+        return [*self.broken, *find_problems(self.specs, self.tensors, self.scheme)]
 
     def read(self, spec: TensorSpec, rows: range) -> ops.Weight:
         """Some rows as they are stored; or as FP32, if they begin inside a tile."""
@@ -87,10 +87,8 @@ class Checkpoint:
             return ops.Weight(self.tensors[spec.name].read(rows.start, rows.stop))
         above = rows.start % format.tile[0]
         windows = format.windows(range(rows.start - above, rows.stop), range(spec.shape[1]))
-        parts = zip(format.keys, windows, strict=True)
-        weight = ops.Weight.read(
-            format, [self.tensors[f"{module}.{key}"].read(at.start, at.stop) for key, (at, *_) in parts]
-        )
+        parts = [self.tensors[f"{module}.{key}"].window(at) for key, at in zip(format.keys, windows, strict=True)]
+        weight = ops.Weight.read(format, parts)
         return ops.Weight(ops.dequantize(weight, torch.float32)[above:]) if above else weight
 
 
@@ -111,7 +109,7 @@ def open_checkpoint(
     if not config and not config_path.exists():
         raise CheckpointError(f"{source} has no {CONFIG}; if it is a checkpoint, name its config with --config")
     fields = read_config(config_path)  # refuses another model before its weights are downloaded
-    depth, stated = architecture_of(fields).num_hidden_layers, scheme_of(fields).format
+    depth, stated = architecture_of(fields).num_hidden_layers, scheme_of(fields)
     if layers is not None and not 0 < layers <= depth:
         raise UnsupportedError(f"--layers is {layers}, but must be from 1 to {depth}")
     left_out = range(layers or depth, sys.maxsize if drop_mtp else depth)

@@ -20,7 +20,7 @@ from modeling_deepseek_v3.checkpoint.reading import read_shards
 from modeling_deepseek_v3.checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, expected_tensors
 from modeling_deepseek_v3.checkpoint.validation import find_problems, refuse
 from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
-from modeling_deepseek_v3.formats import PLAIN, BlockFp8
+from modeling_deepseek_v3.formats import PLAIN, BlockFp8, Scheme
 from modeling_deepseek_v3.ops import Weight
 
 from .encoding import TARGETS, encode
@@ -65,7 +65,7 @@ def upcycle(
     check_output(Path(out).expanduser(), overwrite, [Path(source).expanduser()])  # before a long download
     folder = locate(source)
     stored = read_shards(shard_paths(folder), source)
-    refuse(find_problems(_llama_tensors(llama, LM_HEAD in stored), stored, PLAIN), source)
+    refuse(find_problems(_llama_tensors(llama, LM_HEAD in stored), stored, Scheme()), source)
     weights = {name: tensor.map() for name, tensor in stored.items()}
     if LM_HEAD in weights and llama.tie_word_embeddings:  # as in Transformers, a stored head that differs is used
         config["tie_word_embeddings"] = torch.equal(weights[LM_HEAD], weights[EMBEDDING])

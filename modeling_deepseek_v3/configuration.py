@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from .architecture import MODEL_TYPES, Architecture, published_fields, with_implied_routing
 from .auto_map import carry_over
 from .errors import ConfigError
-from .formats import Scheme
+from .formats import Scheme, read_scheme
 
 _FLOAT_FIELDS = ("routed_scaling_factor", "rms_norm_eps", "initializer_range")
 _FLOAT_ROPE_FIELDS = ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
@@ -119,7 +119,7 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
     @property
     def scheme(self) -> Scheme | None:
         """The formats that `quantization_config` states. None if it is for another library's quantizer."""
-        return Scheme.read(self.quantization)
+        return read_scheme(self.quantization)
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"model_type": self.model_type}

@@ -58,7 +58,7 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
         self._unusually_stored: dict[str, Tensor] = {}
 
     def post_init(self) -> None:
-        if self.base_model is self and (scheme := self.config.scheme) and scheme.format.is_packed:
+        if self.base_model is self and (scheme := self.config.scheme) and scheme.formats:
             for path, module in self.named_modules(prefix="model"):
                 if isinstance(module, Linear) and is_projection(path):
                     module.allocate(scheme.format_of(path))

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from modeling_deepseek_v3.architecture import Architecture
 from modeling_deepseek_v3.checkpoint.tensors import expected_tensors, layer_of
-from modeling_deepseek_v3.formats import BlockFp8, Scheme
+from modeling_deepseek_v3.formats import PLAIN, BlockFp8, read_scheme
 
 # Widths are no multiples of 128, so that every FP8 matrix ends in a partial block.
 TINY = {
@@ -53,7 +53,7 @@ TINY = {
 def random_tensors(config, seed=0):
     """Activations stay near unit size, and routing spreads over the experts."""
     generator = torch.Generator().manual_seed(seed)
-    format = Scheme.read(config.get("quantization_config")).format
+    format = next(iter(read_scheme(config.get("quantization_config")).formats), PLAIN)
     tensors = {}
     for spec in expected_tensors(Architecture.from_dict(config)):
         noise = torch.randn(spec.shape, generator=generator)

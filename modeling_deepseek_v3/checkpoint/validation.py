@@ -6,11 +6,12 @@ from functools import cache
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from ..architecture import Architecture
-from ..errors import CheckpointError
-from ..formats import FLOAT_DTYPES, METHODS, PLAIN, Format
+from ..errors import CheckpointError, UnsupportedError
+from ..formats import FLOAT_DTYPES, PLAIN, UNDECLARED, Format, Part, Scheme
 from .tensors import TensorSpec, dtype_of, layer_of, owner_of
 
 _PROBLEMS_SHOWN = 3
+_ABSENT = Part("", (), "")
 
 
 class Described(Protocol):
@@ -47,46 +48,61 @@ def with_stored_mtp(architecture: Architecture, names: Iterable[str]) -> Archite
     return replace(architecture, num_nextn_predict_layers=depth)
 
 
-def stored_format(module: str, stored: Mapping[str, Described], stated: Format) -> Format:
-    """That of a projection. The files decide, since a config may be stale; it tells only what they cannot."""
-    for format in (stated, *METHODS.values()):
-        first = stored.get(f"{module}.{format.keys[0]}")
-        if format.is_packed and first is not None and dtype_of(first) == _first_dtype(format):
-            return format
+def stored_format(module: str, stored: Mapping[str, Described], stated: Scheme) -> Format:
+    """That of a module's matrix. The files decide, since a config may be stale; it tells only what they cannot."""
+    for claimed in (stated.format_of(module), *stated.formats, *UNDECLARED):
+        if claimed.is_packed and dtype_of(stored.get(f"{module}.{claimed.keys[0]}", _ABSENT)) in _first_dtypes(claimed):
+            *fuller, barest = stated.variants(claimed)
+            return next((one for one in fuller if all(f"{module}.{key}" in stored for key in one.keys)), barest)
     return PLAIN
 
 
-def find_problems(expected: Iterable[TensorSpec], stored: Mapping[str, Described], stated: Format) -> Iterator[Problem]:
+def find_problems(expected: Iterable[TensorSpec], stored: Mapping[str, Described], stated: Scheme) -> Iterator[Problem]:
     """`expected` lists plain tensors. Each projection among them may be stored in any format."""
     known, plain, absent = set[str](), set[str](), set[str]()
     for spec in expected:
         module = owner_of(spec.name)
         format = stored_format(module, stored, stated) if spec.kind == "projection" else PLAIN
-        if format.is_packed:
-            parts = [
-                (f"{module}.{key}", shape, (dtype, *others)) for key, shape, dtype, others in format.parts(spec.shape)
-            ]
-        else:
-            parts = [(spec.name, spec.shape, (spec.dtype, *FLOAT_DTYPES))]
+        if not format.is_packed:
+            parts = {spec.name: Part("", spec.shape, spec.dtype, FLOAT_DTYPES)}
             (plain if spec.name in stored else absent).add(spec.name)
-        for name, shape, dtypes in parts:
-            known.add(name)
-            if (tensor := stored.get(name)) is None:
-                yield Problem("missing", name, "is missing")
-                continue
-            if tensor.shape != shape:
-                yield Problem("misshapen", name, f"has shape {list(tensor.shape)}, but the config needs {list(shape)}")
-            if dtype_of(tensor) not in dtypes:
-                yield Problem("dtype", name, f"cannot be read as {tensor.dtype}")
+        else:
+            parts = {f"{module}.{part.key}": part for part in format.parts(spec.shape)}
+            if not format.fits(spec.shape):
+                yield Problem("misshapen", spec.name, f"has shape {list(spec.shape)}, which {format} cannot hold")
+        known.update(parts)
+        for name, part in parts.items():
+            yield from _part_problems(name, part, stored.get(name))
     for name in stored:
         matrix = name.rpartition(".weight_")[0] + ".weight"
-        # Frequencies follow from the config. Kimi-K2 stores some all the same, of the wrong length.
-        if name in known or matrix in absent or name.endswith("rotary_emb.inv_freq"):
+        if name in known or matrix in absent or is_unused(name):
             continue
         if matrix in plain:
             yield Problem("extra", name, "scales a weight that is not quantized")
         else:
             yield Problem("extra", name, "has no place in the model that the config describes")
+
+
+def is_unused(name: str) -> bool:
+    """Frequencies follow from the config; Kimi-K2 stores some all the same, of the wrong length."""
+    return name.endswith("rotary_emb.inv_freq")
+
+
+def _part_problems(name: str, part: Part, tensor: Described | None) -> Iterator[Problem]:
+    if tensor is None:
+        yield Problem("missing", name, "is missing")
+        return
+    if tensor.shape != part.shape and not (part.shape == (1,) and part.is_whole and not tensor.shape):
+        yield Problem("misshapen", name, f"has shape {list(tensor.shape)}, but the config needs {list(part.shape)}")
+    if dtype_of(tensor) not in (part.dtype, *part.other_dtypes):
+        yield Problem("dtype", name, f"cannot be read as {tensor.dtype}")
+
+
+def refuse_unfit(specs: Iterable[TensorSpec], formats: Mapping[str, Format]) -> None:
+    """Before projections are converted to these formats."""
+    for spec in specs:
+        if spec.kind == "projection" and not (format := formats[owner_of(spec.name)]).fits(spec.shape):
+            raise UnsupportedError(f"{spec.name} has shape {list(spec.shape)}, which {format} cannot hold")
 
 
 def refuse(problems: Iterable[Problem], source: object) -> None:
@@ -96,5 +112,6 @@ def refuse(problems: Iterable[Problem], source: object) -> None:
 
 
 @cache
-def _first_dtype(format: Format) -> str:
-    return format.parts(format.tile)[0].dtype
+def _first_dtypes(format: Format) -> tuple[str, ...]:
+    first = format.parts(format.tile)[0]
+    return first.dtype, *first.other_dtypes

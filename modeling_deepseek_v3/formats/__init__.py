@@ -1,62 +1,62 @@
-"""The ways to store a matrix, one to a file. They import PyTorch only to compute."""
+"""The ways to store a matrix, and the configs that state them. They import PyTorch only to compute."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import Self
+from contextlib import suppress
 
 from ..errors import UnsupportedError
-from .base import Entry, Format, Part
-from .fp8 import BlockFp8
-from .plain import FLOAT_DTYPES, PLAIN
+from .base import FLOAT_DTYPES, Format, Part
+from .compressed_tensors import CompressedTensorsScheme
+from .fp8 import BlockFp8, Fp8Scheme
+from .integers import PackedIntegers
+from .modelopt import ModelOptScheme
+from .plain import PLAIN
+from .scheme import Entry, Scheme, Unreadable
+from .transposed import AwqScheme, GptqScheme
 
-__all__ = ["FLOAT_DTYPES", "METHODS", "PLAIN", "BlockFp8", "Format", "Part", "Scheme"]
+__all__ = ["FLOAT_DTYPES", "METHODS", "PLAIN", "BlockFp8", "Entry", "Format", "PackedIntegers", "Part", "Scheme"]
 
-# By the `quant_method` of a config. Each is also how files are read whose config does not admit to it.
-METHODS: dict[str, Format] = {
-    "fp8": BlockFp8(),
+# By the `quant_method` of a config.
+METHODS: dict[str, Callable[[Entry], Scheme]] = {
+    "fp8": Fp8Scheme,
+    "compressed-tensors": CompressedTensorsScheme,
+    "modelopt": ModelOptScheme,
+    "awq": AwqScheme,
+    "gptq": GptqScheme,
 }
+# What files may hold even if their config does not admit to it.
+UNDECLARED = (BlockFp8(),)
+# Routed experts in groups of 32 and the rest plain, as Kimi-K2-Thinking is published.
+INT4_EXPERTS = PackedIntegers().to_entry(
+    ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+)
 
 
-class Scheme:
-    """The format of each projection, as a `quantization_config` states it."""
+def read_scheme(entry: Entry | None) -> Scheme | None:
+    """None for a method, or a variant of one, that only its own library can run."""
+    if not entry:
+        return Scheme()
+    for method, read in METHODS.items():
+        if method == entry.get("quant_method"):
+            with suppress(Unreadable):
+                return read(entry)
+    return None
 
-    def __init__(self, format: Format = PLAIN, entry: Entry | None = None) -> None:
-        self.format, self.entry = format, entry or format.to_entry()
 
-    def __reduce__(self) -> tuple[type, tuple]:
-        return type(self), (self.format, self.entry)
+def require_scheme(entry: Entry | None) -> Scheme:
+    if (scheme := read_scheme(entry)) is None:
+        method = entry and entry.get("quant_method")
+        raise UnsupportedError(f"The weights are quantized with {method}, in a way that only its own library reads")
+    return scheme
 
-    @classmethod
-    def read(cls, entry: Entry | None) -> Self | None:
-        """None for a method that is not ours."""
-        if not entry:
-            return cls()
-        known = next((format for method, format in METHODS.items() if method == entry.get("quant_method")), None)
-        return cls(known.from_entry(entry), entry) if known else None
 
-    @classmethod
-    def require(cls, entry: Entry | None) -> Self:
-        if (scheme := cls.read(entry)) is None:
-            method = entry and entry.get("quant_method")
-            raise UnsupportedError(f"The weights are quantized with {method}, and not with {' or '.join(METHODS)}")
-        return scheme
-
-    @classmethod
-    def describing(cls, formats: Mapping[str, Format], stated: "Scheme") -> "Scheme":
-        """One that is true of projections in these formats: `stated`, if it is. Other readers trust it blindly."""
-        packed = {format for format in formats.values() if format.is_packed}
-        if len(packed) > 1:
-            raise UnsupportedError(f"No config can describe a mixture of {' and '.join(sorted(map(str, packed)))}")
-        if not packed:
-            return cls()
-        if all(stated.format_of(module) == format for module, format in formats.items()):
-            return stated
-        format = packed.pop()
-        return cls(format, format.to_entry([module for module, own in formats.items() if own != format]))
-
-    @cached_property
-    def _is_exempt(self) -> Callable[[str], bool]:
-        return self.format.exemptions(self.entry or {})
-
-    def format_of(self, projection: str) -> Format:
-        return PLAIN if self._is_exempt(projection) else self.format
+def true_entry(formats: Mapping[str, Format], stated: Scheme) -> Entry | None:
+    """A `quantization_config` that is true of projections in these formats. Other readers trust it blindly."""
+    packed = {format for format in formats.values() if format.is_packed}
+    if not packed:
+        return None
+    differing = [module for module, own in formats.items() if own not in stated.variants(stated.format_of(module))]
+    if not any(formats[module].is_packed for module in differing):
+        return stated.with_plain(differing) if differing else stated.entry
+    if len(packed) > 1:
+        raise UnsupportedError(f"No config can describe a mixture of {' and '.join(sorted(map(str, packed)))}")
+    return packed.pop().to_entry([module for module, own in formats.items() if not own.is_packed])

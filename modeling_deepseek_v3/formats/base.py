@@ -1,9 +1,9 @@
-"""What a way to store a matrix must answer."""
+"""What a way to store a matrix must answer, and what a config's statement of it must."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..errors import UnsupportedError
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Shape = tuple[int, ...]
-Entry = Mapping[str, Any]  # a `quantization_config`
+FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 class Part(NamedTuple):
@@ -19,26 +19,28 @@ class Part(NamedTuple):
 
     key: str  # its name within the module
     shape: Shape
-    dtype: str  # as it is held and written
+    dtype: str  # as it is written
     other_dtypes: tuple[str, ...] = ()  # which a file may have instead
+    is_whole: bool = False  # it is about the whole matrix, and not about some rows and columns
 
 
 @dataclass(frozen=True)
 class Format(ABC):
-    """A value: equal formats store a matrix alike. The first part has a row for each of the matrix's."""
+    """A value: equal formats store a matrix alike. The first part holds the floats, or the codes."""
 
-    keys: ClassVar[tuple[str, ...]]  # of the parts
     is_packed: ClassVar[bool] = True  # the parts are not the values, so they can be neither cast nor trained
+    is_savable: ClassVar[bool] = True  # else no safetensors reader knows it, and it is saved as plain floats
+    widens_scales: ClassVar[bool] = False  # the other parts are held in their declared dtype, whatever the file's
     by_name: ClassVar[dict[str, "Format"]] = {}
 
     def __post_init__(self) -> None:
-        # A compiled graph can pass a string to a kernel, but no object.
-        self.name: str
-        object.__setattr__(self, "name", repr(self))
+        self.keys: tuple[str, ...]
+        self.name: str  # a compiled graph can pass a string to a kernel, but no object
+        vars(self).update(keys=tuple(part.key for part in self.parts(self.tile)), name=repr(self))
         self.by_name[self.name] = self
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return type(self), astuple(self)
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     @abstractmethod
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
@@ -51,6 +53,10 @@ class Format(ABC):
     def quantize(self, matrix: "Tensor") -> tuple["Tensor", ...]:
         raise UnsupportedError(f"Weights can be read as {self}, but not converted to it")
 
+    def to_entry(self, plain: Sequence[str] = ()) -> dict[str, Any] | None:
+        """The `quantization_config` of a model whose projections have this format, but for the `plain` ones."""
+        raise UnsupportedError(f"No quantization_config is known for weights in {self}")
+
     def shape_of(self, first_part: Shape) -> Shape:
         """That of the matrix."""
         return first_part
@@ -60,21 +66,19 @@ class Format(ABC):
         """A matrix can be cut at multiples of so many rows and columns."""
         return 1, 1
 
-    def windows(self, *ranges: range) -> list[tuple[slice, ...]]:
+    def fits(self, shape: Shape) -> bool:
+        """Whether a matrix of this shape can be stored."""
+        return all(length % unit == 0 for length, unit in zip(shape, self.tile, strict=False))
+
+    def windows(self, *ranges: range) -> list[tuple[Any, ...]]:
         """Where these rows and columns lie in each part. They must begin a tile."""
         before, through = self.parts(tuple(r.start for r in ranges)), self.parts(tuple(r.stop for r in ranges))
-        return [tuple(map(slice, first.shape, last.shape)) for first, last in zip(before, through, strict=True)]
+        return [
+            (...,) if last.is_whole else tuple(map(_span, first.shape, last.shape))
+            for first, last in zip(before, through, strict=True)
+        ]
 
-    @classmethod
-    @abstractmethod
-    def from_entry(cls, entry: Entry) -> Self:
-        """Refuses, by name, a setting that it cannot honour."""
 
-    @abstractmethod
-    def to_entry(self, plain: Sequence[str] = ()) -> dict[str, Any] | None:
-        """The entry of a model whose projections have this format, but for the `plain` ones."""
-
-    @staticmethod
-    def exemptions(entry: Entry) -> Callable[[str], bool]:
-        """Tells by a projection's name whether the entry leaves it plain."""
-        return lambda module: False
+def _span(start: int, stop: int) -> slice:
+    """An axis that does not grow with the matrix is taken whole."""
+    return slice(start, stop) if start < stop else slice(0, stop)

@@ -2,13 +2,14 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from ..errors import require
-from .base import Entry, Format, Part, Shape
-from .plain import FLOAT_DTYPES
+from .base import FLOAT_DTYPES, Format, Part, Shape
+from .plain import PLAIN
+from .scheme import Entry, Scheme, names_in
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,8 +29,9 @@ _SETTINGS = {
 class BlockFp8(Format):
     block: tuple[int, int] = (128, 128)
     ue8m0: bool = False  # scales are powers of two, also those of activations where a kernel quantizes them
+    scale_key: str = "weight_scale_inv"
 
-    keys = ("weight", "weight_scale_inv")
+    widens_scales = True
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -40,9 +42,11 @@ class BlockFp8(Format):
         return -(-shape[0] // self.block[0]), -(-shape[1] // self.block[1])
 
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
-        codes, scales = self.keys
-        other_scales = (*FLOAT_DTYPES, "float8_e8m0fnu")
-        return Part(codes, shape, "float8_e4m3fn"), Part(scales, self.grid(shape), "float32", other_scales)
+        scales = Part(self.scale_key, self.grid(shape), "float32", (*FLOAT_DTYPES, "float8_e8m0fnu"))
+        return Part("weight", shape, "float8_e4m3fn"), scales
+
+    def fits(self, shape: Shape) -> bool:
+        return True
 
     def values(self, parts: Sequence["Tensor"]) -> "Tensor":
         codes, scales = parts
@@ -67,15 +71,11 @@ class BlockFp8(Format):
         fraction, exponent = (amax.clamp_min(UE8M0_LEAST_AMAX) / LARGEST).frexp()  # exact, unlike ceil(log2(x))
         return (exponent - (fraction == 0.5).int()).float().exp2().where(amax.isfinite(), amax)
 
-    @classmethod
-    def from_entry(cls, entry: Entry) -> Self:
-        for name, allowed in _SETTINGS.items():
-            value = entry.get(name)
-            require(value is None or value in allowed, f"quantization_config.{name}", value, " or ".join(allowed))
-        block = entry.get("weight_block_size", cls.block)
+    @staticmethod
+    def read_block(block: Any) -> tuple[int, int]:
         is_pair = isinstance(block, list | tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)
         require(is_pair, "quantization_config.weight_block_size", block, "two positive integers")
-        return cls((block[0], block[1]), entry.get("scale_fmt") == "ue8m0")
+        return block[0], block[1]
 
     def to_entry(self, plain: Sequence[str] = ()) -> dict[str, Any]:
         entry: dict[str, Any] = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
@@ -86,22 +86,30 @@ class BlockFp8(Format):
             entry["modules_to_not_convert"] = ["lm_head", *plain]
         return entry
 
-    @staticmethod
-    def exemptions(entry: Entry) -> Callable[[str], bool]:
-        """As in Transformers, an item is the end of a name, or a pattern for its start, up to a dot."""
-        listed = entry.get("modules_to_not_convert") or entry.get("ignored_layers") or []
-        is_list = isinstance(listed, list | tuple) and all(isinstance(item, str) for item in listed)
-        require(is_list, "quantization_config.modules_to_not_convert", listed, "a list of names")
+
+class Fp8Scheme(Scheme):
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(entry)
+        for name, allowed in _SETTINGS.items():
+            value = entry.get(name)
+            require(value is None or value in allowed, f"quantization_config.{name}", value, " or ".join(allowed))
+        block = BlockFp8.read_block(entry.get("weight_block_size", BlockFp8.block))
+        self.formats = (BlockFp8(block, entry.get("scale_fmt") == "ue8m0"),)
+        self._plain = names_in(entry, "modules_to_not_convert", "ignored_layers")
         # A list may hold V3's 45,000 names, so those are looked up, and not tried one by one as patterns.
-        names = {item for item in listed if re.fullmatch(r"[\w.]*", item)}
-        lengths, patterns = set(map(len, names)), [_compile(item) for item in listed if item not in names]
+        self._names = {item for item in self._plain if re.fullmatch(r"[\w.]*", item)}
+        self._lengths = set(map(len, self._names))
+        self._patterns = [_compile(item) for item in self._plain if item not in self._names]
 
-        def is_exempt(module: str) -> bool:
-            starts = (module[:n] for n in lengths if "." in module[n - 1 : n + 1])
-            ends = (module[-n:] for n in lengths)
-            return not names.isdisjoint((*starts, *ends)) or any(pattern.match(module) for pattern in patterns)
+    def format_of(self, projection: str) -> Format:
+        """As in Transformers, an item is the end of a name, or a pattern for its start, up to a dot."""
+        starts = (projection[:n] for n in self._lengths if "." in projection[n - 1 : n + 1])
+        ends = (projection[-n:] for n in self._lengths)
+        is_plain = not self._names.isdisjoint((*starts, *ends)) or any(one.match(projection) for one in self._patterns)
+        return PLAIN if is_plain else self.formats[0]
 
-        return is_exempt
+    def with_plain(self, projections: Sequence[str]) -> Entry:
+        return {**(self.entry or {}), "modules_to_not_convert": [*(self._plain or ["lm_head"]), *projections]}
 
 
 def _compile(item: str) -> re.Pattern[str]:

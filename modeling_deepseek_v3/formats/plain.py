@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
-from .base import Entry, Format, Part, Shape
+from .base import FLOAT_DTYPES, Format, Part, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
-
 
 @dataclass(frozen=True)
 class Plain(Format):
-    keys = ("weight",)
     is_packed = False
 
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
@@ -25,10 +22,6 @@ class Plain(Format):
 
     def quantize(self, matrix: "Tensor") -> tuple["Tensor", ...]:
         return (matrix,)
-
-    @classmethod
-    def from_entry(cls, entry: Entry) -> Self:
-        return cls()
 
     def to_entry(self, plain: Sequence[str] = ()) -> None:
         return None

@@ -11,7 +11,7 @@ from .. import ops
 from ..checkpoint.tensors import HEADS, LM_HEAD, TensorSpec, dtype_of, is_projection, layer_of
 from ..checkpoint.validation import Stored, find_problems, refuse
 from ..errors import CheckpointError
-from ..formats import Format
+from ..formats import Scheme
 from ..layers.linear import Linear
 from ..layers.router import DeepseekV3TopkRouter
 from ..placement.plan import Placement
@@ -30,7 +30,7 @@ def head_tensors(model: Any) -> dict[str, Tensor]:
 
 
 def select_tensors(
-    model: Any, specs: Sequence[TensorSpec], stored: Mapping[str, Stored], stated: Format, settings: Any, source: object
+    model: Any, specs: Sequence[TensorSpec], stored: Mapping[str, Stored], stated: Scheme, settings: Any, source: object
 ) -> dict[str, Stored]:
     """The tensors of this model, MTP layers included. Refuses a checkpoint that differs in more than its head."""
     if fused := next((name for name in stored if name.endswith("experts.gate_up_proj")), None):

@@ -16,9 +16,9 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from ..auto_map import at_repository
 from ..checkpoint.reading import read_shards
 from ..checkpoint.tensors import EMBEDDING, TensorSpec, dtype_of, expected_tensors, layer_of, owner_of
-from ..checkpoint.validation import as_published, with_stored_mtp
+from ..checkpoint.validation import as_published, is_unused, refuse_unfit, with_stored_mtp
 from ..errors import CheckpointError, ConfigError, DeepseekV3Error, PlacementError, UnsupportedError
-from ..formats import PLAIN, Format, Scheme
+from ..formats import Format, Scheme, true_entry
 from ..placement.plan import Placement
 from ..placement.split import settle
 from .assigning import assign, head_tensors, select_tensors
@@ -99,10 +99,11 @@ class Loader:
         """Returns the names of the tensors that are new: those of a head."""
         architecture = model.config.architecture
         specs = list(expected_tensors(architecture))
-        stored = select_tensors(model, specs, stored, precision.stated.format, settings, self.source)
+        stored = select_tensors(model, specs, stored, precision.stated, settings, self.source)
         formats = {module: precision.stored_format(module, stored) for module in _projections(specs)}
         held = {module: precision.held_format(module, format) for module, format in formats.items()}
-        if entry := Scheme.describing(held, precision.stated).entry:
+        refuse_unfit(specs, held)
+        if entry := true_entry(held, precision.stated):
             model.config.quantization_config = entry
 
         tensors = {name: tensor.map() for name, tensor in stored.items()}
@@ -134,7 +135,7 @@ class Loader:
             for module in _projections(specs):
                 if (format := Precision().stored_format(module, stored)).is_packed:
                     raise UnsupportedError(f"{self.source}: {module} is stored as {format}: convert it to BF16 first")
-            select_tensors(model, specs, stored, PLAIN, settings, self.source)
+            select_tensors(model, specs, stored, Scheme(), settings, self.source)
 
 
 @contextmanager
@@ -165,7 +166,7 @@ def _projections(specs: list[TensorSpec]) -> list[str]:
 
 def _mtp_names(model: Any, tensors: Mapping[str, object]) -> list[str]:
     layers = model.config.architecture.mtp_layers
-    return [name for name in tensors if layer_of(name) in layers and not name.endswith("inv_freq")]
+    return [name for name in tensors if layer_of(name) in layers and not is_unused(name)]
 
 
 def _unusual_dtypes(

@@ -19,7 +19,7 @@ from ..checkpoint.shards import Entry
 from ..checkpoint.tensors import DTYPES, TensorSpec, dtype_of, is_projection, owner_of
 from ..checkpoint.validation import stored_format
 from ..errors import UnsupportedError
-from ..formats import Scheme
+from ..formats import true_entry
 from ..layers.linear import packed_keys
 from ..units import parse_bytes
 from .mtp import dormant_as_held
@@ -119,11 +119,11 @@ def _describe(model: Any, tensors: Mapping[str, Tensor]) -> None:
     own = {path: module.format for path, module in model.named_modules() if packed_keys(module)}
     prefix = "model." if model.base_model is model else ""
     formats = {
-        prefix + module: stored_format(module, tensors, own.get(module, stated.format))
+        prefix + module: own.get(module) or stored_format(module, tensors, stated)
         for module in filter(is_projection, dict.fromkeys(map(owner_of, tensors)))
     }
     vars(config).pop("quantization_config", None)
-    if entry := Scheme.describing(formats, stated).entry:
+    if entry := true_entry(formats, stated):
         config.quantization_config = entry
 
 

@@ -43,7 +43,9 @@ class Weight(NamedTuple):
     def read(cls, format: Format, stored: Sequence[Tensor]) -> "Weight":
         """From parts as a file has them, whose scales may be of another dtype than kernels take."""
         data, *scales = stored
-        return cls(data, tuple(x.to(dtype) for x, dtype in zip(scales, _held_dtypes(format)[1:], strict=True)), format)
+        if format.widens_scales:
+            scales = [x.to(dtype) for x, dtype in zip(scales, _held_dtypes(format)[1:], strict=True)]
+        return cls(data, tuple(scales), format)
 
     @property
     def parts(self) -> tuple[Tensor, ...]:

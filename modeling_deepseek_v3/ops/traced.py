@@ -180,11 +180,11 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, counts: list[int], *_: obj
     return logits, logits.new_empty(chosen), logits.new_empty(chosen, dtype=torch.int64)
 
 
-_linear.register_fake(lambda x, tensors, *_: x.new_empty(*x.shape[:-1], tensors[0].shape[0]))
+_linear.register_fake(lambda x, *weight: x.new_empty(*x.shape[:-1], _weights(*weight)[0].shape[0]))
 _swiglu.register_fake(lambda x, *_: x.new_empty(x.shape))
 _experts.register_fake(lambda x, *_: x.new_empty(x.shape))
 _rope_and_store.register_fake(lambda query, *_: query.new_empty(query.shape))
 _absorbed_attention.register_fake(
-    lambda query, _, keys, up, *__: _values(query, keys, up[0].shape[0] // query.shape[2])
+    lambda query, _, keys, *rest: _values(query, keys, _weights(*rest[:3])[0].shape[0] // query.shape[2])
 )
 _expanded_attention.register_fake(lambda query, expanded, keys, *_: _values(query, keys, expanded.shape[3]))

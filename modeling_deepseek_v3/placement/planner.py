@@ -8,7 +8,7 @@ from typing import Any, Self
 from ..architecture import Architecture
 from ..checkpoint.tensors import DTYPES, expected_tensors, owner_of
 from ..errors import PlacementError
-from ..formats import FLOAT_DTYPES, Scheme
+from ..formats import FLOAT_DTYPES, require_scheme
 from ..units import format_bytes, parse_bytes
 from .plan import HOST, Block, Device, Placement, as_device, block_of, fastest_first, label, lineage
 
@@ -35,7 +35,7 @@ def plan_placement(
     dtype = str(fields.get("dtype") or fields.get("torch_dtype") or "bfloat16").removeprefix("torch.")
     if dtype not in FLOAT_DTYPES:
         raise PlacementError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOAT_DTYPES)}")
-    tensors = expected_tensors(architecture, Scheme.require(fields.get("quantization_config")).format_of, dtype)
+    tensors = expected_tensors(architecture, require_scheme(fields.get("quantization_config")).format_of, dtype)
     sizes = module_sizes((spec.name, spec.nbytes) for spec in tensors)
     return plan(sizes, read_limits(max_memory), Reserve.of(fields, DTYPES[dtype][1], context), device_map)
 

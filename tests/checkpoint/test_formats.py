@@ -16,7 +16,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from modeling_deepseek_v3 import DeepseekV3Config, UnsupportedError, ops, plan_placement
 from modeling_deepseek_v3.checkpoint.tensors import is_projection
-from modeling_deepseek_v3.formats import METHODS, PLAIN, BlockFp8, Format, Part, Scheme
+from modeling_deepseek_v3.formats import METHODS, PLAIN, BlockFp8, Format, PackedIntegers, Part, Scheme, read_scheme
 from tests.conversion.helpers import config_of
 from tests.support import (
     TINY,
@@ -38,10 +38,8 @@ IDS = token_ids(2, 7)
 class Nibbles(Format):
     """Unlike block FP8 in every way: two values a byte, a scale a row, and no part called `weight`."""
 
-    keys = ("weight_packed", "weight_step")
-
     def parts(self, shape, dtype="bfloat16"):
-        return Part(self.keys[0], (shape[0], shape[1] // 2), "uint8"), Part(self.keys[1], shape[:1], "float32")
+        return Part("weight_packed", (shape[0], shape[1] // 2), "uint8"), Part("weight_step", shape[:1], "float32")
 
     def shape_of(self, first_part):
         return first_part[0], 2 * first_part[1]
@@ -56,16 +54,18 @@ class Nibbles(Format):
         codes = (matrix.float() / step[:, None]).round().add(8).byte()
         return codes[:, ::2] | codes[:, 1::2] << 4, step
 
-    @classmethod
-    def from_entry(cls, entry):
-        return cls()
-
     def to_entry(self, plain=()):
         return {"quant_method": "nibbles", "plain": list(plain)}
 
-    @staticmethod
-    def exemptions(entry):
-        return set(entry["plain"]).__contains__
+
+class NibblesScheme(Scheme):
+    formats = (Nibbles(),)
+
+    def format_of(self, projection):
+        return PLAIN if projection in self.entry["plain"] else Nibbles()
+
+    def with_plain(self, projections):
+        return Nibbles().to_entry([*self.entry["plain"], *projections])
 
 
 FORMATS = [PLAIN, BlockFp8(), BlockFp8((7, 20), ue8m0=True), Nibbles()]
@@ -87,11 +87,16 @@ def test_parts_values_and_windows_agree(format, seed, rows, half_columns, corner
     assert torch.equal(ops.dequantize(window, torch.float32), values[top:, left:])
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("format", [*FORMATS[:3], PackedIntegers()], ids=str)
 def test_a_format_survives_its_config_entry_and_pickling(format):
     entry = json.loads(json.dumps(format.to_entry(["model.layers.0.mlp.up_proj"])))
-    scheme = pickle.loads(pickle.dumps(Scheme(format.from_entry(entry), entry)))
+    scheme = pickle.loads(pickle.dumps(read_scheme(entry)))
     assert [scheme.format_of(f"model.layers.{layer}.mlp.up_proj") for layer in range(2)] == [PLAIN, format]
+
+
+def exemptions(listed):
+    scheme = read_scheme({"quant_method": "fp8", "modules_to_not_convert": listed})
+    return lambda module: scheme.format_of(module) == PLAIN
 
 
 WORDS = ["model", "layers", "1", "12", "mlp", "up_proj", "proj", ""]
@@ -100,7 +105,7 @@ WORDS = ["model", "layers", "1", "12", "mlp", "up_proj", "proj", ""]
 @given(st.lists(st.lists(st.sampled_from([*WORDS, ".*", r"\d+"]), min_size=1, max_size=4).map(".".join), max_size=3))
 def test_plain_modules_are_those_that_transformers_leaves_plain(listed):
     listed = [item for item in listed if item.strip(".")]
-    is_exempt = BlockFp8.exemptions({"modules_to_not_convert": listed})
+    is_exempt = exemptions(listed)
     for module in ("model.layers.1.mlp.up_proj", "model.layers.12.mlp.up_proj", "layers.1.o_proj"):
         assert is_exempt(module) != should_convert_module(module, listed)
 
@@ -108,7 +113,7 @@ def test_plain_modules_are_those_that_transformers_leaves_plain(listed):
 def test_a_long_list_of_plain_modules_is_not_tried_as_patterns(monkeypatch):
     """V3 has 45,000 projections, and a list may name them all."""
     monkeypatch.setattr(re, "compile", lambda *_: pytest.fail("a name was compiled"))
-    is_exempt = BlockFp8.exemptions({"modules_to_not_convert": [f"experts.{n}.up_proj" for n in range(1000)]})
+    is_exempt = exemptions([f"experts.{n}.up_proj" for n in range(1000)])
     assert is_exempt("model.layers.3.mlp.experts.999.up_proj") and not is_exempt("experts.1000.up_proj")
 
 
@@ -164,13 +169,15 @@ def test_a_packed_weight_that_asks_for_a_gradient_is_refused(model, module):
 @pytest.fixture
 def nibbles(tmp_path, monkeypatch):
     """A checkpoint in a format that the package has never seen, and stock on the same values."""
-    monkeypatch.setitem(METHODS, "nibbles", Nibbles())
+    monkeypatch.setitem(METHODS, "nibbles", NibblesScheme)
 
     def pack(tensors, keeps_codes):
         for module in [name.removesuffix(".weight") for name in tensors]:
             if is_projection(module):
                 parts = Nibbles().quantize(tensors.pop(f"{module}.weight"))
-                stored = zip(Nibbles.keys, parts, strict=True) if keeps_codes else [("weight", Nibbles().values(parts))]
+                stored = (
+                    zip(Nibbles().keys, parts, strict=True) if keeps_codes else [("weight", Nibbles().values(parts))]
+                )
                 tensors.update({f"{module}.{key}": tensor for key, tensor in stored})
 
     packed, plain = (write_checkpoint(tmp_path / str(k), False, edit=lambda t, k=k: pack(t, k)) for k in (True, False))

@@ -44,7 +44,7 @@ def test_a_plan_is_a_value_that_takes_what_is_ours_and_leaves_the_callers_argume
     before = copy.deepcopy(given)
     plan = LoadPlan.read(DeepseekV3Config, fp8_folder, given)
     assert (plan.placement.limits, plan.placement.context, plan.ranks) == ({"cpu": 10**9}, 9, None)
-    assert (plan.config.n_group, plan.precision.stated.format) == (2, BlockFp8())
+    assert (plan.config.n_group, plan.precision.stated.formats) == (2, (BlockFp8(),))
     assert given.keys() & plan.arguments.keys() == {"dtype"}
     assert given == before
 

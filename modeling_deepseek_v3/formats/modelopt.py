@@ -1,0 +1,35 @@
+"""The configs of NVIDIA's ModelOpt, for NVFP4. Activations and the cache stay exact."""
+
+import fnmatch
+from collections.abc import Sequence
+
+from .base import FLOAT_DTYPES, Format, Part
+from .fp4 import Nvfp4
+from .plain import PLAIN
+from .scheme import Entry, Scheme, Unreadable, matcher, names_in
+
+# Older checkpoints state their quantization only here, under "quantization".
+SIDE_FILE = "hf_quant_config.json"
+_INPUT_SCALE = Part("input_scale", (1,), "float32", FLOAT_DTYPES, is_whole=True)
+
+
+class ModelOptScheme(Scheme):
+    formats = (Nvfp4(is_modelopt=True, unused=(_INPUT_SCALE,)),)
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(entry)
+        if entry.get("quant_algo") not in ("NVFP4", "W4A16_NVFP4") or entry.get("group_size", 16) != 16:
+            raise Unreadable
+        self._field = "exclude_modules" if "exclude_modules" in entry else "ignore"
+        self._plain = names_in(entry, self._field)
+        globs = [item.removeprefix("language_model.") for item in self._plain]
+        self._is_plain = matcher(globs, lambda item: fnmatch.translate(item) if "*" in item else None)
+
+    def format_of(self, projection: str) -> Format:
+        return PLAIN if self._is_plain(projection) else self.formats[0]
+
+    def variants(self, format: Format) -> tuple[Format, ...]:
+        return (format, Nvfp4(is_modelopt=True)) if format.is_packed else (format,)
+
+    def with_plain(self, projections: Sequence[str]) -> Entry:
+        return {**(self.entry or {}), self._field: [*self._plain, *projections]}
