@@ -66,7 +66,7 @@ def _parser() -> ArgumentParser:
     convert = command("convert", "change a checkpoint's precision or layout, shorten it, or merge a LoRA adapter")
     convert("source", metavar="SOURCE", help=_SOURCE)
     convert("out", metavar="OUT", help="the folder to write; a run that was interrupted there is continued")
-    convert("--to", choices=("fp8", "bf16", "fp16"), help="default: as stored, but bf16 for FP8 with --adapter")
+    convert("--to", choices=("fp8", "int4", "bf16", "fp16"), help="default: as stored, but bf16 with --adapter")
     convert("--ue8m0", action="store_true", help="with --to fp8: scales that are powers of two, as in V3.1")
     convert("--model-parallel", type=int, metavar="N", help="write DeepSeek's inference layout, for N ranks")
     convert("--shard-size", metavar="SIZE", help="the largest shard of the published layout (default: 5GB)")

@@ -6,7 +6,7 @@ from typing import Any
 
 from modeling_deepseek_v3.architecture import MODEL_TYPES, Architecture, published_fields
 from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
-from modeling_deepseek_v3.formats import PLAIN, BlockFp8, Format, Scheme, require_scheme
+from modeling_deepseek_v3.formats import PLAIN, BlockFp8, Format, Scheme, modelopt, require_scheme
 
 from .source import KEPT_CONFIG, read_json
 
@@ -70,6 +70,8 @@ def read_config(path: Path, has_router_bias: bool | None = None, nested: bool = 
         if not isinstance(config.get(field), kind | None):
             raise ConfigError(f"{field} is {config[field]!r}, but must be of type {kind.__name__}")
     if "dim" not in config:
+        if not config.get("quantization_config") and (side := path.with_name(modelopt.SIDE_FILE)).exists():
+            config["quantization_config"] = modelopt.entry_from_side_file(read_json(side))
         return published_fields(config)
     translated = _from_inference(config, has_router_bias)
     if not (kept_path := path.with_name(KEPT_CONFIG)).exists():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from modeling_deepseek_v3.checkpoint.shards import Entry
 from modeling_deepseek_v3.checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, layer_of, owner_of
 from modeling_deepseek_v3.checkpoint.validation import refuse
 from modeling_deepseek_v3.errors import UnsupportedError
-from modeling_deepseek_v3.formats import PLAIN, Format, true_entry
+from modeling_deepseek_v3.formats import PLAIN, Format, Scheme, true_entry
 from modeling_deepseek_v3.training.adapters import Adapter, read_adapter
 from modeling_deepseek_v3.units import parse_bytes
 
@@ -43,7 +43,8 @@ def convert(
     """Write the checkpoint in the folder or hub id `source` to the folder `out`. An interrupted call is continued.
 
     Args:
-        to: "fp8", "bf16" or "fp16". By default each tensor keeps its precision, but FP8 with an `adapter` becomes BF16.
+        to: "fp8", "int4", "bf16" or "fp16". By default each tensor keeps its precision, but packed weights with an
+            `adapter` become BF16.
         ue8m0: With `to="fp8"`, make the scales powers of two.
         model_parallel: Write the layout of DeepSeek's inference code for this many ranks, not the published one.
         shard_size: The largest shard of the published layout; 5GB by default.
@@ -74,9 +75,7 @@ def convert(
             raise UnsupportedError(f"{adapter} changes the embedding, and merging it would change the tied head too")
         if to is None and any(checkpoint.format_of(spec.name).is_packed for spec in checkpoint.specs):
             to = "bf16"  # rounding again can erase a fine-tune
-    conversion = _Conversion(
-        checkpoint, changes, _target(to, ue8m0, next(iter(checkpoint.scheme.formats), PLAIN)) if to else None
-    )
+    conversion = _Conversion(checkpoint, changes, _target(to, ue8m0, checkpoint.scheme) if to else None)
     configs = {CONFIG: conversion.config}
     if model_parallel:
         output = conversion.for_inference(model_parallel)
@@ -89,11 +88,12 @@ def convert(
     return write_folder(out, output, configs, checkpoint.folder, overwrite, job, tokenizer)
 
 
-def _target(to: str, ue8m0: bool, stored: Format) -> Target:
+def _target(to: str, ue8m0: bool, stated: Scheme) -> Target:
     """A source that is of the kind asked for keeps its settings, such as its block size."""
-    format, dtype = TARGETS[to]
-    format = stored if type(stored) is type(format) else format
-    return Target(replace(format, ue8m0=True) if ue8m0 else format, dtype)  # type: ignore[call-arg]
+    entry, dtype = TARGETS[to]
+    if entry and stated.entry and entry["quant_method"] == stated.entry["quant_method"] == "fp8":
+        entry = stated.formats[0].to_entry()
+    return Target(entry | {"scale_fmt": "ue8m0"} if entry and ue8m0 else entry, dtype)
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class _Conversion:
             if (count := getattr(architecture, field)) % ranks:
                 raise UnsupportedError(f"--model-parallel {ranks} does not divide {field} ({count})")
         if len({self._format(spec) for spec in specs if spec.kind == "projection"}) > 1:
-            raise UnsupportedError("the inference layout cannot mix FP8 and plain projections: choose one with --to")
+            raise UnsupportedError("the inference layout cannot mix packed and plain projections: choose one with --to")
         if not any(spec.name == LM_HEAD for spec in specs):
             raise UnsupportedError("the inference layout needs an lm_head.weight, which this checkpoint does not store")
         shards: dict[str, list[Entry]] = {rank_file(rank, ranks): [] for rank in range(ranks)}
@@ -158,7 +158,11 @@ class _Conversion:
     def _format(self, spec: TensorSpec) -> Format:
         if spec.kind != "projection":
             return PLAIN
-        return self.target.format if self.target else self.checkpoint.format_of(spec.name)
+        return self._wanted.format_of(owner_of(spec.name)) if self._wanted else self.checkpoint.format_of(spec.name)
+
+    @cached_property
+    def _wanted(self) -> Scheme | None:
+        return self.target and self.target.scheme
 
     def _plain_dtype(self, spec: TensorSpec) -> str:
         if spec.kind == "router_bias" and (self.target or spec.name in self.adapter.replacements):
@@ -182,12 +186,28 @@ class _Conversion:
 
     def _entry(self, spec: TensorSpec, name: str, window: list[range] | None = None) -> Entry:
         window = window or [range(length) for length in spec.shape]
+        format, is_changed = self._format(spec), any(spec.name in changes for changes in self.adapter)
+        if (
+            format.is_packed
+            and format == self.checkpoint.format_of(spec.name)
+            and not (format.widens_scales or is_changed)
+        ):
+            return self._copy(format, owner_of(spec.name), owner_of(name))
         written = spec._replace(name=name, shape=tuple(map(len, window)), dtype=self._plain_dtype(spec))
-        return encode(written, self._format(spec), partial(self._bands, spec, *window))
+        return encode(written, format, partial(self._bands, spec, *window))
+
+    def _copy(self, format: Format, source: str, target: str) -> Entry:
+        """Each part in the dtype and shape that it has."""
+        parts = {f"{target}.{key}": self.checkpoint.tensors[f"{source}.{key}"] for key in format.keys}
+        specs = tuple(TensorSpec(name, part.shape, part.dtype) for name, part in parts.items())
+        return Entry(specs, lambda: (part.whole() for part in parts.values()))
 
     def _bands(self, spec: TensorSpec, rows: range, columns: range | None = None) -> Iterator[ops.Weight]:
         replacement, update = self.adapter.replacements.get(spec.name), self.adapter.updates.get(spec.name)
-        height = math.lcm(self._format(spec).tile[0], self.checkpoint.format_of(spec.name).tile[0])
+        format = self._format(spec)
+        height = math.lcm(format.tile[0], self.checkpoint.format_of(spec.name).tile[0])
+        if any(part.is_whole for part in format.parts(spec.shape)):
+            height = len(rows)
         for band in bands(rows, spec.shape, height):
             some = slice(band.start, band.stop)
             weight = self.checkpoint.read(spec, band) if replacement is None else ops.Weight(replacement[some])
@@ -195,11 +215,11 @@ class _Conversion:
                 magnitude = None if update.magnitude is None else update.magnitude[some]
                 own = update._replace(b=update.b[some], magnitude=magnitude)
                 weight = ops.Weight(own.merged(ops.dequantize(weight, torch.float32)))
-            yield weight if columns is None or len(columns) == spec.shape[1] else _columns(weight, columns)
+            yield weight if columns is None or len(columns) == spec.shape[1] else _columns(weight, columns, format)
 
 
-def _columns(weight: ops.Weight, columns: range) -> ops.Weight:
-    if columns.start % weight.format.tile[1]:
+def _columns(weight: ops.Weight, columns: range, wanted: Format) -> ops.Weight:
+    if weight.format.is_packed and (weight.format != wanted or columns.start % weight.format.tile[1]):
         weight = ops.Weight(ops.dequantize(weight, torch.float32))
     window = weight.window(range(weight.shape[0]), columns)
     return ops.Weight.of(window.format, [part.contiguous() for part in window.parts])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,24 +11,35 @@ from torch import Tensor
 from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.checkpoint.shards import Entry
 from modeling_deepseek_v3.checkpoint.tensors import TensorSpec, stored_as
-from modeling_deepseek_v3.errors import CheckpointError
-from modeling_deepseek_v3.formats import PLAIN, BlockFp8, Format
+from modeling_deepseek_v3.errors import CheckpointError, UnsupportedError
+from modeling_deepseek_v3.formats import BlockFp8, Format, Int4Config, Scheme, require_scheme
 
 # A tensor as successive runs of rows. Each but the last is a whole number of tiles high.
 Bands = Callable[[], Iterable[ops.Weight]]
 
 
 class Target(NamedTuple):
-    format: Format  # of the projections
+    entry: dict[str, Any] | None  # the `quantization_config` that says which projections are packed, and how
     dtype: str  # of all that is plain
+
+    @property
+    def scheme(self) -> Scheme:
+        return require_scheme(self.entry)
 
 
 # By the name that `--to` gives.
-TARGETS = {"fp8": Target(BlockFp8(), "bfloat16"), "bf16": Target(PLAIN, "bfloat16"), "fp16": Target(PLAIN, "float16")}
+TARGETS = {
+    "fp8": Target(BlockFp8().to_entry(), "bfloat16"),
+    "int4": Target(Int4Config().to_dict(), "bfloat16"),
+    "bf16": Target(None, "bfloat16"),
+    "fp16": Target(None, "float16"),
+}
 
 
 def encode(spec: TensorSpec, format: Format, bands: Bands) -> Entry:
     """In `format`, or if that is plain, as the dtype of the spec."""
+    if not format.fits(spec.shape):
+        raise UnsupportedError(f"{spec.name} has shape {list(spec.shape)}, which {format} cannot hold")
     return Entry(tuple(stored_as(spec, format)), partial(_chunks, spec, format, bands))
 
 

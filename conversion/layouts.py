@@ -63,9 +63,12 @@ class Pieces(NamedTuple):
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    def whole(self) -> Tensor:
+        return self.read(0, self.shape[0]) if self.shape else self.parts[0].map()
+
     def window(self, at: tuple[Any, ...]) -> Tensor:
         """As a format's `windows` name it."""
-        return self.parts[0].map() if at == (...,) else self.read(at[0].start, at[0].stop)[:, *at[1:]]
+        return self.whole() if at == (...,) else self.read(at[0].start, at[0].stop)[:, *at[1:]]
 
     def read(self, start: int, stop: int) -> Tensor:
         """Some rows."""

@@ -14,9 +14,9 @@ from modeling_deepseek_v3.errors import CheckpointError
 
 from .source import (
     CONFIG,
+    CONFIG_FILES,
     GENERATION_CONFIG,
     INDEX,
-    KEPT_CONFIG,
     KEPT_MTP,
     LICENCE_FILES,
     RANK_FILES,
@@ -31,7 +31,7 @@ _FILES_AT_ONCE = 8
 # What a loader would take for the checkpoint's. A backup or a variant beside them is not replaced.
 REPLACED = (
     *(INDEX, SINGLE_FILE, "model-[0-9]*-of-[0-9]*.safetensors", RANK_FILES, KEPT_MTP),
-    *(KEPT_CONFIG, *TOKENIZER_FILES, GENERATION_CONFIG),
+    *(*CONFIG_FILES[1:], *TOKENIZER_FILES, GENERATION_CONFIG),
 )
 
 

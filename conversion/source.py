@@ -1,12 +1,12 @@
 """Find a checkpoint's files, in a folder or on the hub."""
 
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from modeling_deepseek_v3.checkpoint.folder import PROGRESS_DELAY, matching, refuse_interrupted
+from modeling_deepseek_v3.checkpoint.folder import PROGRESS_DELAY, matching, read_json, refuse_interrupted
 from modeling_deepseek_v3.errors import CheckpointError
+from modeling_deepseek_v3.formats.modelopt import SIDE_FILE
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -15,7 +15,7 @@ RANK_FILES = "model[0-9]*-mp[0-9]*.safetensors"
 # Beside the files of the inference layout lies what that layout has no place for.
 KEPT_CONFIG = "config.transformers.json"
 KEPT_MTP = "mtp.safetensors"
-CONFIG_FILES = (CONFIG, KEPT_CONFIG)
+CONFIG_FILES = (CONFIG, KEPT_CONFIG, SIDE_FILE)
 WEIGHT_FILES = (INDEX, "model*.safetensors", KEPT_MTP)
 # What a converted checkpoint inherits. The patterns are narrow so that a stray `hf_token` file stays behind.
 TOKENIZER_FILES = (
@@ -47,18 +47,6 @@ def locate(source: str | Path, files: Sequence[str] = (CONFIG, *WEIGHT_FILES, *S
         raise CheckpointError(f"{source} does not exist") from None
     except Exception as error:  # those of the hub, its HTTP client and its downloader share no other base
         raise CheckpointError(f"{source} is no local path, and the hub did not give it: {error}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        contents = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        raise CheckpointError(f"{path} is missing") from None
-    except ValueError as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(contents, dict):
-        raise CheckpointError(f"{path} must hold a JSON object")
-    return contents
 
 
 def read_index(folder: Path) -> dict[str, str]:

@@ -58,7 +58,7 @@ def upcycle(
     if to not in ("fp8", "bf16"):
         raise ConfigError(f"to is {to!r}, but must be fp8 or bf16")
     llama = _read_config(read_json(locate(source, [CONFIG]) / CONFIG))  # refuse before any weight is downloaded
-    config, format = _deepseek_config(llama, experts, dense_layers), TARGETS[to].format
+    config, format = _deepseek_config(llama, experts, dense_layers), next(iter(TARGETS[to].scheme.formats), PLAIN)
     if entry := format.to_entry():
         config["quantization_config"] = entry
 

@@ -1,7 +1,6 @@
 """Read every byte of a checkpoint, and say what is wrong with it and how far it is from another."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from modeling_deepseek_v3 import ops
-from modeling_deepseek_v3.checkpoint.tensors import DTYPES, TensorSpec
+from modeling_deepseek_v3.checkpoint.tensors import DTYPES, TensorSpec, is_projection, owner_of
 from modeling_deepseek_v3.checkpoint.validation import Problem
 from modeling_deepseek_v3.errors import UnsupportedError
 
@@ -109,7 +108,10 @@ def verify(
 
 def _value_problems(name: str, tensor: Pieces) -> Iterator[Problem]:
     finite = agree = True
-    if tensor.dtype in DTYPES and tensor.shape and tensor.nbytes:  # else reported from its header
+    is_readable = tensor.dtype in DTYPES and tensor.nbytes  # else reported from its header
+    if is_readable and not tensor.shape:
+        finite = is_finite(tensor.whole())
+    elif is_readable:
         for rows in bands(range(tensor.parts[0].shape[0]), tensor.shape, 1):
             parts = [Pieces((part,)).read(rows.start, rows.stop) for part in tensor.parts]
             finite = finite and all(map(is_finite, parts))
@@ -127,9 +129,8 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
 def _comparable(ours: Checkpoint, theirs: Checkpoint, problems: list[Problem]) -> list[TensorSpec]:
     """The tensors that both hold in a sound state. Adds to `problems` why any other is left out."""
     faults = theirs.problems()
-    unsound = {
-        re.sub(r"weight_\w+$", "weight", problem.name) for problem in (*problems, *faults)
-    }  # any part spoils all
+    names = {problem.name for problem in (*problems, *faults)}
+    unsound = names | {f"{module}.weight" for module in map(owner_of, names) if is_projection(module)}  # by any part
     problems += [fault._replace(detail=f"{fault.detail} (in the other checkpoint)") for fault in faults]
     own, other = ({spec.name: spec.shape for spec in side.specs if spec.name not in unsound} for side in (ours, theirs))
     problems += [Problem("missing", name, "is only in the other checkpoint") for name in other if name not in own]

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from .configuration import DeepseekV3Config
 from .errors import CheckpointError, ConfigError, DeepseekV3Error, PlacementError, UnsupportedError
+from .formats import Int4Config
 from .generation.speculation import DraftStatistics
 from .modeling import (
     DeepseekV3ForCausalLM,
@@ -30,6 +31,7 @@ __all__ = [
     "DeepseekV3Model",
     "DraftStatistics",
     "ExpertLoad",
+    "Int4Config",
     "Placement",
     "PlacementError",
     "RecipeCallback",

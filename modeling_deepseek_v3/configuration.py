@@ -142,7 +142,9 @@ def _is_amount(value: object) -> bool:
 
 
 def as_dict(quantization: Any) -> dict[str, Any] | None:
-    return quantization if quantization is None or isinstance(quantization, dict) else quantization.to_dict()
+    if quantization is None or isinstance(quantization, dict):
+        return quantization
+    return quantization.to_dict() | ({"dequantize": True} if getattr(quantization, "dequantize", False) else {})
 
 
 # The Auto classes compare a config's class name with that of the model's config class, so the name must be the same.

@@ -136,4 +136,4 @@ def assert_same_bits(actual, expected):
     assert actual.keys() == expected.keys()
     for name, tensor in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
-        assert torch.equal(actual[name].view(torch.uint8), tensor.view(torch.uint8)), name
+        assert torch.equal(actual[name].flatten().view(torch.uint8), tensor.flatten().view(torch.uint8)), name

@@ -131,6 +131,18 @@ def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise CheckpointError(f"{path} is missing") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(contents, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return contents
+
+
 def _locked(folder: Path) -> contextlib.AbstractContextManager:
     try:
         return FileLock(folder / SCRATCH / "lock").acquire(blocking=False)

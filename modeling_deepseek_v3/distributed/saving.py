@@ -68,7 +68,7 @@ class Collector:
 
 def _bytes(tensor: Tensor) -> Tensor:
     """gloo does not know FP8."""
-    return tensor.detach().contiguous().view(torch.uint8)
+    return torch.atleast_1d(tensor.detach().contiguous()).view(torch.uint8)
 
 
 def _whole(tensor: DTensor) -> Tensor:

@@ -7,13 +7,24 @@ from ..errors import UnsupportedError
 from .base import FLOAT_DTYPES, Format, Part
 from .compressed_tensors import CompressedTensorsScheme
 from .fp8 import BlockFp8, Fp8Scheme
-from .integers import PackedIntegers
+from .integers import Int4Config, PackedIntegers
 from .modelopt import ModelOptScheme
 from .plain import PLAIN
 from .scheme import Entry, Scheme, Unreadable
 from .transposed import AwqScheme, GptqScheme
 
-__all__ = ["FLOAT_DTYPES", "METHODS", "PLAIN", "BlockFp8", "Entry", "Format", "PackedIntegers", "Part", "Scheme"]
+__all__ = [
+    "FLOAT_DTYPES",
+    "METHODS",
+    "PLAIN",
+    "BlockFp8",
+    "Entry",
+    "Format",
+    "Int4Config",
+    "PackedIntegers",
+    "Part",
+    "Scheme",
+]
 
 # By the `quant_method` of a config.
 METHODS: dict[str, Callable[[Entry], Scheme]] = {
@@ -25,10 +36,6 @@ METHODS: dict[str, Callable[[Entry], Scheme]] = {
 }
 # What files may hold even if their config does not admit to it.
 UNDECLARED = (BlockFp8(),)
-# Routed experts in groups of 32 and the rest plain, as Kimi-K2-Thinking is published.
-INT4_EXPERTS = PackedIntegers().to_entry(
-    ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
-)
 
 
 def read_scheme(entry: Entry | None) -> Scheme | None:
@@ -55,7 +62,10 @@ def true_entry(formats: Mapping[str, Format], stated: Scheme) -> Entry | None:
     if not packed:
         return None
     differing = [module for module, own in formats.items() if own not in stated.variants(stated.format_of(module))]
-    if not any(formats[module].is_packed for module in differing):
+    # Those in an undeclared format are left out of the method too, as an FP8 MTP layer beside NVFP4 is.
+    is_of_method = not packed.isdisjoint(one for format in stated.formats for one in stated.variants(format))
+    exceptions = {PLAIN, *UNDECLARED} - set(stated.formats)
+    if is_of_method and all(formats[module] in exceptions for module in differing):
         return stated.with_plain(differing) if differing else stated.entry
     if len(packed) > 1:
         raise UnsupportedError(f"No config can describe a mixture of {' and '.join(sorted(map(str, packed)))}")

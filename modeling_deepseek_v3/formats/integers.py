@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..errors import require
 from .base import FLOAT_DTYPES, Part, Shape
 from .coding import Bits, Coded, Coding, Number
 
@@ -87,3 +88,14 @@ class PackedIntegers(Coded):
             "config_groups": {"group_0": group},
             "ignore": ["lm_head", r"re:.*mlp\.gate$", r"re:.*\.(eh_proj|shared_head\.head)$", *plain],
         }
+
+
+@dataclass(frozen=True)
+class Int4Config:
+    """A `quantization_config` for routed experts as INT4 and the rest plain, as Kimi-K2-Thinking is published."""
+
+    group_size: int = 32
+
+    def to_dict(self) -> dict[str, Any] | None:
+        require(self.group_size in (32, 64, 128), "group_size", self.group_size, "32, 64 or 128")
+        return PackedIntegers(4, self.group_size).to_entry([r"re:(?!.*\.experts\.\d)"])

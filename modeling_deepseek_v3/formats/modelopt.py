@@ -3,14 +3,24 @@
 import fnmatch
 from collections.abc import Sequence
 
+from ..errors import require
 from .base import FLOAT_DTYPES, Format, Part
 from .fp4 import Nvfp4
 from .plain import PLAIN
 from .scheme import Entry, Scheme, Unreadable, matcher, names_in
 
-# Older checkpoints state their quantization only here, under "quantization".
+# Older checkpoints state their quantization only here.
 SIDE_FILE = "hf_quant_config.json"
 _INPUT_SCALE = Part("input_scale", (1,), "float32", FLOAT_DTYPES, is_whole=True)
+
+
+def entry_from_side_file(contents: Entry) -> Entry:
+    """As newer checkpoints have it in their config."""
+    settings = contents.get("quantization")
+    require(isinstance(settings, dict), f"quantization in {SIDE_FILE}", settings, "a dictionary")
+    entry = {"quant_method": "modelopt", **contents["quantization"]}
+    entry["ignore"] = entry.pop("exclude_modules", [])
+    return entry
 
 
 class ModelOptScheme(Scheme):
@@ -20,8 +30,7 @@ class ModelOptScheme(Scheme):
         super().__init__(entry)
         if entry.get("quant_algo") not in ("NVFP4", "W4A16_NVFP4") or entry.get("group_size", 16) != 16:
             raise Unreadable
-        self._field = "exclude_modules" if "exclude_modules" in entry else "ignore"
-        self._plain = names_in(entry, self._field)
+        self._plain = names_in(entry, "ignore")
         globs = [item.removeprefix("language_model.") for item in self._plain]
         self._is_plain = matcher(globs, lambda item: fnmatch.translate(item) if "*" in item else None)
 
@@ -32,4 +41,4 @@ class ModelOptScheme(Scheme):
         return (format, Nvfp4(is_modelopt=True)) if format.is_packed else (format,)
 
     def with_plain(self, projections: Sequence[str]) -> Entry:
-        return {**(self.entry or {}), self._field: [*self._plain, *projections]}
+        return {**(self.entry or {}), "ignore": [*self._plain, *projections]}

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,12 +10,14 @@ from typing import Any, Self
 from transformers import PreTrainedConfig
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.peft import maybe_load_adapters
+from transformers.utils import cached_file
 
 from .. import integrations
-from ..checkpoint.folder import refuse_interrupted
+from ..checkpoint.folder import read_json, refuse_interrupted
 from ..configuration import DeepseekV3Config, as_dict
 from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, UnsupportedError
+from ..formats import modelopt
 from ..placement.request import Request
 from .precision import Precision
 
@@ -47,6 +50,9 @@ class LoadPlan:
         if (file := getattr(config, "transformers_weights", None) or "").endswith(".bin"):
             raise CheckpointError(f"transformers_weights names {file}, a pickle; only safetensors files are read")
 
+        if source is not None and not config.quantization:
+            _read_side_file(config, source, arguments)
+
         ranks, placement = Ranks.take(arguments), None
         precision = Precision.choose(config.quantization, as_dict(arguments.get("quantization_config")))
         if precision:
@@ -55,7 +61,7 @@ class LoadPlan:
             arguments.pop("quantization_config", None)
             placement = None if ranks else Request.take(arguments)
         elif ranks:
-            raise UnsupportedError("distributed_config supports plain and FP8 weights, but no other quantization")
+            raise UnsupportedError("distributed_config does not support another library's quantization")
         if placement or given.get("distributed_config"):
             integrations.require("placement" if placement else "distributed")
         if arguments.pop("context", None) is not None:
@@ -91,3 +97,11 @@ def _take_config(config_class: type[DeepseekV3Config], source: Any, arguments: d
     for name in [name for name in arguments if hasattr(config, name) and name not in _LOADING_ARGUMENTS]:
         setattr(config, name, arguments.pop(name))
     return config
+
+
+def _read_side_file(config: DeepseekV3Config, source: Any, arguments: Mapping[str, Any]) -> None:
+    hub = {name: arguments[name] for name in _HUB_ARGUMENTS if name in arguments}
+    _, base_model, _ = maybe_load_adapters(source, hub, **arguments.get("adapter_kwargs") or {})
+    with suppress(OSError):  # seldom there
+        path = cached_file(base_model, modelopt.SIDE_FILE, **hub)
+        config.quantization_config = modelopt.entry_from_side_file(read_json(Path(path)))

@@ -25,7 +25,7 @@ from modeling_deepseek_v3 import (
     UnsupportedError,
 )
 from modeling_deepseek_v3.checkpoint.tensors import is_projection
-from modeling_deepseek_v3.formats import BlockFp8
+from modeling_deepseek_v3.formats import METHODS, BlockFp8
 from modeling_deepseek_v3.loading.plan import LoadPlan
 from modeling_deepseek_v3.pretrained import DeepseekV3PreTrainedModel
 from tests.support import assert_close, assert_same_bits, edit_config, read_tensors, token_ids, write_checkpoint
@@ -146,7 +146,13 @@ def test_threads_make_the_first_drafting_call_together(fp8_folder, model, tmp_pa
 @pytest.mark.parametrize(
     ("preset", "dtype", "largest"), [("FP8_DYNAMIC", torch.float8_e4m3fn, 448), ("W8A8", torch.int8, 127)]
 )
-def test_lora_gradients_pass_through_compressed_tensors_that_round_activations(tmp_path, preset, dtype, largest):
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_lora_gradients_pass_through_compressed_tensors_that_round_activations(
+    tmp_path, monkeypatch, preset, dtype, largest, is_ours
+):
+    if not is_ours:  # as for a variant that only its own library reads
+        monkeypatch.delitem(METHODS, "compressed-tensors")
+
     def quantize(tensors, keeps_codes):
         for name in [name for name in tensors if is_projection(name.removesuffix(".weight"))]:
             scale = tensors[name].float().abs().amax(1, keepdim=True) / largest

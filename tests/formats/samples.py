@@ -37,7 +37,7 @@ def random_weight(format, rows, columns, dtype="bfloat16"):
             _set_factors(blocks, format.coding, 1.0 if _ == 0 else size / format.values(parts).std().item())
     elif (index := next((n for n, part in enumerate(parts) if n and part.itemsize > 1), None)) is not None:
         change = size / format.values(parts).std()
-        parts[index] = parts[index] / change if format == Nvfp4() else parts[index] * change
+        parts[index] = parts[index] / change if format.keys[index] == "weight_global_scale" else parts[index] * change
     return Weight.of(format, parts)
 
 

@@ -11,13 +11,11 @@ from hypothesis import strategies as st
 from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.formats import PLAIN, BlockFp8, PackedIntegers, read_scheme
 from modeling_deepseek_v3.formats.gguf import SplitUpProjection, gguf_format
+from tests.formats.checkpoints import BYTES, INTEGERS, MXFP4, NVFP4, compressed
 from tests.formats.samples import FORMATS, GGUF, random_weight
 from tests.support import assert_same_bits
 
 seeds = st.integers(0, 2**16)
-INTEGERS = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
-BYTES = {"num_bits": 8, "type": "float", "strategy": "channel"}
-FLOATS = {"num_bits": 4, "type": "float"}
 COMPRESSED = {
     "int4": ("pack-quantized", INTEGERS),
     "int4 with zeros": ("pack-quantized", INTEGERS | {"group_size": 128, "symmetric": False}),
@@ -26,14 +24,9 @@ COMPRESSED = {
     "fp8": ("float-quantized", BYTES),
     "fp8 with one scale": ("float-quantized", BYTES | {"strategy": "tensor"}),
     "int8": ("int-quantized", BYTES | {"type": "int"}),
-    "nvfp4": ("nvfp4-pack-quantized", FLOATS | {"strategy": "tensor_group", "group_size": 16}),
-    "mxfp4": ("mxfp4-pack-quantized", FLOATS | {"strategy": "group", "group_size": 32}),
+    "nvfp4": ("nvfp4-pack-quantized", NVFP4),
+    "mxfp4": ("mxfp4-pack-quantized", MXFP4),
 }
-
-
-def entry_of(layout, weights, **group):
-    groups = {"all": {"targets": ["Linear"], "weights": weights, **group}}
-    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, "ignore": ["lm_head"]}
 
 
 def decompressed(layout, weights, weight):
@@ -59,7 +52,7 @@ def test_gguf_types(name, seed, rows, blocks, has_any_bits):
 @given(seeds, st.integers(1, 20), st.integers(1, 3), st.sampled_from(["bfloat16", "float16", "float32"]))
 def test_compressed_tensors(name, seed, rows, groups, dtype):
     torch.manual_seed(seed)
-    (format,) = read_scheme(entry_of(*COMPRESSED[name])).formats
+    (format,) = read_scheme(compressed(*COMPRESSED[name])).formats
     weight = random_weight(format, rows, 128 * groups, dtype)
     expected = decompressed(*COMPRESSED[name], weight)
     assert_same_bits({0: ops.reference.dequantize(weight, expected.dtype)}, {0: expected})
@@ -67,7 +60,7 @@ def test_compressed_tensors(name, seed, rows, groups, dtype):
 
 def test_compressed_tensors_block_fp8():
     weights = BYTES | {"strategy": "block", "block_structure": [128, 128]}
-    (format,) = read_scheme(entry_of("float-quantized", weights)).formats
+    (format,) = read_scheme(compressed("float-quantized", weights)).formats
     weight = ops.quantize(torch.randn(256, 384), format)
     assert isinstance(format, BlockFp8)
     assert torch.equal(ops.dequantize(weight, torch.float32), decompressed("float-quantized", weights, weight))
