@@ -119,7 +119,8 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
         """
         if use_cache is None and (balance_loss_weight or mtp_loss_weight):
             use_cache = False  # this is training, and a cache would join packed sequences
-        with AuxiliaryLosses(self.model, balance_loss_weight, mtp_loss_weight) as auxiliary:
+        auxiliary = AuxiliaryLosses(self.model, balance_loss_weight, mtp_loss_weight)
+        with auxiliary.watch():
             outputs = self.model(
                 input_ids=input_ids,
                 attention_mask=attention_mask,

@@ -1,8 +1,9 @@
 """The terms of the paper's loss: next-token cross-entropy, sequence-wise balance, and multi-token prediction."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -124,19 +125,15 @@ def balance_loss(logits: Tensor, chosen: Tensor, sequences: Tensor, softmax: boo
 
 
 class BalanceLoss:
-    """Collects what the routers do within its context, one forward pass, and sums their balance losses."""
+    """Collects what the routers do while it watches one forward pass, and sums their balance losses."""
 
     def __init__(self, trunk: Any) -> None:
         self.trunk = trunk
         self.needs_gradient = torch.is_grad_enabled()
         self.routings: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __enter__(self) -> Self:
-        self._hooks = watch_routers(self.trunk, self._observe)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._hooks.close()
+    def watch(self) -> ExitStack:
+        return watch_routers(self.trunk, self._observe)
 
     def _observe(self, layer: int, logits: Tensor, chosen: Tensor) -> None:
         if self.needs_gradient and not torch.is_grad_enabled():

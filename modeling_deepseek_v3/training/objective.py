@@ -1,6 +1,7 @@
 """How the language model's `forward` puts the terms of its loss together."""
 
-from typing import Any, Self
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from torch import Tensor
 
@@ -24,7 +25,7 @@ def logits_and_loss(
 
 
 class AuxiliaryLosses:
-    """The terms that have a weight, for one batch. The trunk's pass and `measure` run within its context."""
+    """The terms that have a weight, for one batch. The trunk's pass and `measure` run within `watch()`."""
 
     def __init__(self, trunk: Any, balance_weight: float, mtp_weight: float) -> None:
         self._trunk = trunk
@@ -32,14 +33,8 @@ class AuxiliaryLosses:
         self._balance = BalanceLoss(trunk) if balance_weight else None
         self._terms: dict[str, Tensor] = {}
 
-    def __enter__(self) -> Self:
-        if self._balance is not None:
-            self._balance.__enter__()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._balance is not None:
-            self._balance.__exit__()
+    def watch(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._balance is None else self._balance.watch()
 
     def measure(
         self,

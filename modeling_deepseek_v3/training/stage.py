@@ -38,7 +38,8 @@ class Stage(nn.Module):
         hidden = self.embed_tokens(x)
         positions, mask = positions_and_mask(hidden, attention_mask, position_ids, None, {})
         angles = self.rotary_emb(hidden, positions)
-        with BalanceLoss(self) as balance:
+        balance = BalanceLoss(self)
+        with balance.watch():
             for layer in self.layers:
                 hidden = layer(hidden, position_embeddings=angles, attention_mask=mask)
         # A schedule sends a gradient back for each output, so even dense layers' zero must be in the graph.
