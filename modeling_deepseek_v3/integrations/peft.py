@@ -17,6 +17,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from ..distributed.saving import Collector
 from ..errors import CheckpointError, UnsupportedError
 from ..layers.linear import Linear, packed_keys
+from ..placement.plan import lineage
 from ..training.adapters import split_fused_experts
 from ..training.routing import trunk_of
 from . import ours, peft_biases, peft_packed
@@ -111,12 +112,7 @@ def _of_this_rank(model: nn.Module, tensors: Tensors) -> Tensors:
         for name, child in module._modules.items()
         if child is None
     }
-    return {name: tensor for name, tensor in tensors.items() if elsewhere.isdisjoint(_parents(name))}
-
-
-def _parents(name: str) -> list[str]:
-    parts = name.removeprefix(_PREFIX).split(".")
-    return [".".join(parts[:end]) for end in range(1, len(parts))]
+    return {name: x for name, x in tensors.items() if elsewhere.isdisjoint(lineage(name.removeprefix(_PREFIX)))}
 
 
 def hotswap(
