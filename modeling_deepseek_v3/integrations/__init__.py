@@ -28,7 +28,8 @@ def require(feature: str) -> None:
 
 def switching_adapters(method: Callable[..., None]) -> Callable[..., None]:
     """An override of `set_adapter` or its like, which also brings the adapter's router biases into force."""
-    return wraps(method)(lambda *args, **kwargs: _replacement("adapters", "peft.switch")(method, *args, **kwargs))
+    switch = "peft_biases.switch"
+    return wraps(method)(lambda *args, **kwargs: _replacement("adapters", switch)(method, *args, **kwargs))
 
 
 def _gate(feature: str, patch: Patch, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

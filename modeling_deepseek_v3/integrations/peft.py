@@ -67,16 +67,6 @@ def expand_copies(original: Original, holder: Any, *args: Any, **kwargs: Any) ->
             peft_packed.expand(module, module.compute_dtype)
 
 
-def switch(original: Original, holder: nn.Module, *args: Any, **kwargs: Any) -> None:
-    original(holder, *args, **kwargs)
-    peft_biases.follow_active_adapters(holder)
-
-
-def unload(original: Original, tuner: Any, merge: bool = True, **kwargs: Any) -> nn.Module:
-    with peft_biases.settled(tuner, (kwargs.get("adapter_names") or tuner.active_adapters) if merge else []):
-        return original(tuner, merge, **kwargs)
-
-
 def refuse_to_merge(original: Original, tuner: Any) -> None:
     raise UnsupportedError("An adapter cannot be merged into a sharded model: save it, and merge in one process")
 

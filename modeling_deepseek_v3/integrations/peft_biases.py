@@ -1,7 +1,6 @@
 """Router biases that move while an adapter trains are part of that adapter, though peft knows only parameters."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from ..layers.router import DeepseekV3TopkRouter
 from ..training.routing import routers, trunk_of
+from .patching import Original
 from .peft_targets import unwrapped
 
 Tensors = dict[str, Tensor]
@@ -59,7 +59,8 @@ def start(model: nn.Module, adapter: str) -> None:
         biases[adapter] = biases.in_force
 
 
-def follow_active_adapters(model: nn.Module) -> None:
+def switch(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
     layers = (module for module in model.modules() if isinstance(module, BaseTunerLayer))
     active: list[str] = next(filter(None, (one.active_adapters for one in layers if not one.disable_adapters)), [])
     for biases in _biases_of(model).values():
@@ -80,15 +81,16 @@ def take(model: nn.Module, adapter: str, tensors: Tensors) -> Tensors:
     return rest
 
 
-@contextmanager
-def settled(model: nn.Module, merged: Sequence[str]) -> Iterator[None]:
-    """Around the removal of peft's layers. The biases of the merged adapters then become the base's."""
-    found = _biases_of(model)
-    yield
+def unload(original: Original, tuner: Any, merge: bool = True, **kwargs: Any) -> nn.Module:
+    """Once peft's layers are removed, the biases of the merged adapters become the base's."""
+    merged = (kwargs.get("adapter_names") or tuner.active_adapters) if merge else []
+    found = _biases_of(tuner)
+    model = original(tuner, merge, **kwargs)
     for biases in found.values():
         biases.activate(merged)
-    for router in _biases_of(model):
+    for router in _biases_of(tuner):
         delattr(router, _ATTRIBUTE)
+    return model
 
 
 def _biases_of(model: nn.Module) -> dict[nn.Module, _Biases]:
