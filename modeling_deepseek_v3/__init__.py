@@ -14,6 +14,7 @@ from .modeling import (
 )
 from .placement.plan import Placement
 from .placement.planner import plan_placement
+from .pretrained import DeepseekV3PreTrainedModel
 from .registration import register
 from .training.load import ExpertLoad, plot_expert_load, update_router_bias
 
@@ -29,6 +30,7 @@ __all__ = [
     "DeepseekV3ForSequenceClassification",
     "DeepseekV3ForTokenClassification",
     "DeepseekV3Model",
+    "DeepseekV3PreTrainedModel",
     "DraftStatistics",
     "ExpertLoad",
     "Int4Config",

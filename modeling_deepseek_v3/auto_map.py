@@ -27,7 +27,9 @@ def carry_over(auto_map: AutoMap, source: Path | None, folder: Path) -> AutoMap:
     kept = {}
     for auto_class, entry in auto_map.items():
         local = [name for name in ([entry] if isinstance(entry, str) else entry) if name and _IN_REPOSITORY not in name]
-        code = [_files_of(name.rpartition(".")[0], source) if source else [] for name in local]
+        modules = [name.rpartition(".")[0] for name in local]
+        # `register_for_auto_class` has put its code into the folder already.
+        code = [_files_of(module, folder) or _files_of(module, source or folder) for module in modules]
         if all(code):
             for file in chain(*code):
                 if file.parent.resolve() != folder.resolve():

@@ -16,6 +16,7 @@ from .checkpoint.tensors import is_projection
 from .configuration import DeepseekV3Config
 from .distributed import ranks
 from .errors import UnsupportedError
+from .integrations.transformers import is_building_another_model
 from .layers.attention import DeepseekV3Attention
 from .layers.decoder import DeepseekV3DecoderLayer
 from .layers.linear import Linear, packed_keys
@@ -59,6 +60,11 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
 
     def post_init(self) -> None:
         if self.base_model is self and (scheme := self.config.scheme) and scheme.formats:
+            if is_building_another_model():
+                raise UnsupportedError(
+                    "Another model's loader cannot fill quantized weights of ours: subclass DeepseekV3PreTrainedModel "
+                    "or one of its heads, or load this part with its own from_pretrained"
+                )
             for path, module in self.named_modules(prefix="model"):
                 if isinstance(module, Linear) and is_projection(path):
                     module.allocate(scheme.format_of(path))
@@ -116,17 +122,15 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
         """
         if distributed_checkpoint:
             raise UnsupportedError("distributed_checkpoint is not supported: the default layout needs no more memory")
-        folder, upload = Path(save_directory), None
-        if push_to_hub and self.should_save_on_this_rank(is_main_process):
-            upload = saving.uploader(self, folder, hub_options | {"token": token})
+        folder = Path(save_directory)
         if getattr(self, "_hf_peft_config_loaded", False):
             files = saving.save_adapter(
                 self, folder, is_main_process, state_dict=state_dict, save_peft_format=save_peft_format
             )
         else:
             files = saving.save_weights(self, folder, state_dict, max_shard_size, variant, is_main_process)
-        if upload:
-            upload(files)
+        if push_to_hub and files:
+            saving.upload(self, folder, files, token=token, **hub_options)
 
     def load_mtp(self) -> list[MtpLayer]:
         """The MTP layers. On the first call the stored ones join `layers`, after the last decoder layer."""

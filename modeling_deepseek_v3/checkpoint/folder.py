@@ -47,7 +47,7 @@ def published(
     Without `fewest`, what fits one file is written as one, with no index.
     """
     total, tag = sum(entry.nbytes for entry in entries), f".{variant}" if variant else ""
-    even = total / max(fewest or 1, math.ceil(total / limit))
+    even = total / max(fewest or 1, math.ceil(total / max(limit, 1)))
     groups: list[list[Entry]] = []
     size = 0
     for entry in entries:

@@ -57,7 +57,8 @@ class ShardWriter:
             for entry in self._entries:
                 end = file.tell() + entry.nbytes
                 for chunk in entry.chunks():
-                    yield file.write(chunk.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                    flat = chunk.detach().cpu().contiguous().as_strided([chunk.numel()], [1])
+                    yield file.write(flat.view(torch.uint8).numpy().data)
                 assert file.tell() == end, f"the values of {entry.specs[0].name} do not match its shape and dtype"
             file.flush()
             os.fsync(file.fileno())

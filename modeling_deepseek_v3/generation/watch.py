@@ -11,7 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ..layers.attention import registered_attention
 from ..layers.experts import Experts
-from ..layers.fusion import ORDINARY_TENSORS, has_original_code
+from ..layers.fusion import ORDINARY_TENSORS
+from ..layers.origin import has_original_code
 
 _MUTABLE = {dict, list, *ORDINARY_TENSORS}
 

@@ -13,7 +13,7 @@ from ..training.routing import find_trunk
 
 CONFIGS = {config.model_type: config for config in (DeepseekV3Config, KimiK2Config)}
 
-_HUB_ARGUMENTS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 def model(*args: Any, **kwargs: Any) -> bool:
@@ -52,7 +52,7 @@ def file(*args: Any, **kwargs: Any) -> bool:
 
 def checkpoint(model_id: Any = None, *_: Any, **options: Any) -> bool:
     """A folder or a hub repository. Reading its config runs none of its code."""
-    hub = {name: options[name] for name in _HUB_ARGUMENTS if name in options}
+    hub = {name: options[name] for name in HUB_ARGUMENTS if name in options}
     try:
         return PreTrainedConfig.get_config_dict(model_id, **hub)[0].get("model_type") in CONFIGS
     except (OSError, ValueError):  # the library reports it

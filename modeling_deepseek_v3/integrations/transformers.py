@@ -17,14 +17,14 @@ _PACKAGE = __name__.partition(".")[0]
 
 
 def config_class(original: Original, mapping: Any, model_type: str) -> type:
-    return transformers.DeepseekV3Config if _is_building_another_model() else original(mapping, model_type)
+    return transformers.DeepseekV3Config if is_building_another_model() else original(mapping, model_type)
 
 
 def model_class(original: Original, mapping: Any, config: type) -> type:
-    return original(mapping, transformers.DeepseekV3Config if _is_building_another_model() else config)
+    return original(mapping, transformers.DeepseekV3Config if is_building_another_model() else config)
 
 
-def _is_building_another_model() -> bool:
+def is_building_another_model() -> bool:
     """Whether an Auto class is asked for a part of a model or config that is not ours, such as Kimi-K2.5's.
 
     Stock's loader will fill that part, so it must be stock's. The Auto classes are not told who asks: only the call

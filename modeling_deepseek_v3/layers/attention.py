@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import ops
 from ..configuration import DeepseekV3Config
+from ..errors import UnsupportedError
 from .cache import rotate_and_append
 from .fusion import home_of, project, weight_of
 from .linear import projection_maker
@@ -44,7 +45,6 @@ class DeepseekV3Attention(nn.Module):
         self.heads = heads = config.num_attention_heads
         self.latent_widths = (config.kv_lora_rank, config.qk_rope_head_dim)
         self.compresses_query = bool(config.q_lora_rank)
-        self.interleaved = bool(config.rope_interleave)
         self.attention_dropout = config.attention_dropout or 0.0
         query_width = config.qk_nope_head_dim + config.qk_rope_head_dim
         self.scaling = yarn_apply_mscale(config.rope_parameters, query_width**-0.5)
@@ -78,6 +78,8 @@ class DeepseekV3Attention(nn.Module):
         query, latents, rope_keys = self._append(query, hidden_states, position_embeddings, cache, kwargs)
         if function := registered_attention(self.config):
             output, weights = self._attend_with(function, query, latents, rope_keys, attention_mask, kwargs)
+        elif not self.is_causal and kwargs.get("is_causal") is not False:
+            raise UnsupportedError("One mask serves all layers: set is_causal=False in the config or in the call")
         elif is_continuous_batch(kwargs):
             parts = [
                 self._attend(query[:, rows], latents[:, keys], rope_keys[:, keys], mask, False)[0]
@@ -99,7 +101,8 @@ class DeepseekV3Attention(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         latent, rope_key = project(self.kv_a_proj_with_mqa, hidden).split_with_sizes(self.latent_widths, -1)
         latent = self.kv_a_layernorm(latent)
-        return rotate_and_append(cache, self.layer_idx, query, latent, rope_key, angles, self.interleaved, kwargs)
+        interleaved = bool(self.config.rope_interleave)
+        return rotate_and_append(cache, self.layer_idx, query, latent, rope_key, angles, interleaved, kwargs)
 
     def _attend(
         self, query: Tensor, latents: Tensor, rope_keys: Tensor, mask: ops.KeyMask, output_attentions: bool

@@ -32,6 +32,14 @@ class Experts(nn.ModuleList):
 
     is_split = False  # a device map has spread the model over several devices, or left some of it on disk
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Stock has one `act_fn` for all the experts of a layer."""
+        if name != "act_fn":
+            return super().__setattr__(name, value)
+        for expert in filter(None, self):
+            expert.act_fn = value
+        return None
+
     def forward(self, x: Tensor, indices: Tensor, gates: Tensor) -> Tensor:
         """One fused call on each device for the experts that a kernel can stand in for, and a call of each other."""
         modules: dict[str, Any] = self._modules

@@ -1,8 +1,5 @@
 """When a kernel or a replay may stand in for a module: only if that skips nothing that a user did to the module."""
 
-from collections.abc import Callable
-from functools import lru_cache
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,14 +8,12 @@ from torch.nn.modules import module as torch_module
 from transformers.utils import output_capturing
 
 from .. import ops
-from . import rollback
 from .linear import Linear
+from .origin import has_original_code, home_of
 
 # The classes whose `operand()` gives what `forward` computes, or None. peft's integration adds its LoRA layer.
 FUSIBLE: set[type[nn.Module]] = {Linear}
 ORDINARY_TENSORS = (nn.Parameter, Tensor)
-# Where the decorators come from that our own `forward` methods wear.
-_DECORATORS = ("transformers.", rollback.__name__)
 
 torch.compiler.allow_in_graph(ops.derivatives.first_order_only)
 
@@ -43,33 +38,6 @@ def is_untouched(module: nn.Module, but_for_recorders: bool = False) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
-
-
-def has_original_code(cls: type[nn.Module]) -> bool:
-    """Judged by where the code was written, so that a patch from before our import shows too."""
-    return _are_original(cls, cls.forward, cls.__call__, cls._call_impl)
-
-
-@torch.compiler.assume_constant_result
-def _are_original(cls: type, *methods: Callable[..., Any]) -> bool:
-    return _were_written_for(cls, methods)
-
-
-@lru_cache(256)
-def _were_written_for(cls: type, methods: tuple[Any, ...]) -> bool:
-    homes = {base.__module__ for base in cls.__mro__}
-    for method in methods:
-        while home_of(method).startswith(_DECORATORS) and hasattr(method, "__wrapped__"):
-            method = method.__wrapped__
-        if home_of(method) not in homes:
-            return False
-    return True
-
-
-@torch.compiler.assume_constant_result
-def home_of(function: object) -> str:
-    """The Python module in which a function was written. Its `__module__` may be that of a function it wraps."""
-    return function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
 
 
 def weight_of(module: nn.Module) -> ops.Weight | None:

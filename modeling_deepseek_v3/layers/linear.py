@@ -10,6 +10,7 @@ from .. import ops
 from ..configuration import DeepseekV3Config
 from ..errors import CheckpointError
 from ..formats import PLAIN, Format
+from .origin import has_original_code
 from .precision import KeepsPrecision
 
 MakeLinear = Callable[..., nn.Linear]
@@ -52,6 +53,8 @@ class Linear(KeepsPrecision, nn.Linear):
         return ops.Weight(data, scales, format, parameters["bias"])
 
     def forward(self, input: Tensor) -> Tensor:
+        if not (self.format.is_packed or has_original_code(nn.Linear)):
+            return super().forward(input)
         return ops.linear(input, self.operand())
 
     def exact_tensors(self) -> Iterable[Tensor]:

@@ -26,7 +26,10 @@ def head_tensors(model: Any) -> dict[str, Tensor]:
     if model.base_model is model:
         return {}
     heads = nn.ModuleDict({name: child for name, child in model.named_children() if child is not model.base_model})
-    return dict(model.named_parameters(recurse=False)) | heads.state_dict()
+    own = model._parameters | {
+        key: x for key, x in model._buffers.items() if key not in model._non_persistent_buffers_set
+    }
+    return {key: x for key, x in own.items() if x is not None} | heads.state_dict()
 
 
 def select_tensors(

@@ -61,6 +61,8 @@ class Loader:
                 "so the weights would be wrong: install a version that modeling-deepseek-v3 supports"
             )
         model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if model.can_generate():
+            model.generation_config.update(**plan.overrides)
         if self.placement:
             settle(model, self.placement)
         elif plan.ranks:

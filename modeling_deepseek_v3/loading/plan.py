@@ -18,10 +18,10 @@ from ..configuration import DeepseekV3Config, as_dict
 from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, UnsupportedError
 from ..formats import modelopt
+from ..integrations.ours import HUB_ARGUMENTS
 from ..placement.request import Request
 from .precision import Precision
 
-_HUB_ARGUMENTS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision", "subfolder")
 # The config may have these attributes, but as arguments they are for `from_pretrained` itself.
 _LOADING_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config", "distributed_config", "fusion_config")
 
@@ -36,6 +36,7 @@ class LoadPlan:
     placement: Request | None
     ranks: Ranks | None
     key_mapping: Mapping[str, str]
+    overrides: Mapping[str, Any]  # the config's fields among the arguments
     arguments: Mapping[str, Any]  # those left to Transformers, which finds the files and builds the model
 
     @classmethod
@@ -47,6 +48,7 @@ class LoadPlan:
         if source is not None:
             refuse_interrupted(Path(source, arguments.get("subfolder") or ""))
         config = _take_config(config_class, source, arguments)
+        overrides = {name: value for name, value in given.items() if name not in arguments and name != "config"}
         if (file := getattr(config, "transformers_weights", None) or "").endswith(".bin"):
             raise CheckpointError(f"transformers_weights names {file}, a pickle; only safetensors files are read")
 
@@ -69,7 +71,9 @@ class LoadPlan:
 
         arguments |= {"use_safetensors": True, "trust_remote_code": False}  # never unpickle, or run a custom_generate
         arguments.setdefault("use_kernels", False)  # the hub has none for our modules, and looking visits them all
-        return cls(source, config, precision, placement, ranks, arguments.get("key_mapping") or {}, arguments)
+        return cls(
+            source, config, precision, placement, ranks, arguments.get("key_mapping") or {}, overrides, arguments
+        )
 
     def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """As in Transformers, each rule of `key_mapping` applies to what the rules before it gave."""
@@ -91,7 +95,7 @@ def _take_config(config_class: type[DeepseekV3Config], source: Any, arguments: d
     elif isinstance(config, PreTrainedConfig):
         config = config_class.from_dict(config.to_dict(), attn_implementation=config._attn_implementation)
     else:
-        hub = {name: arguments[name] for name in _HUB_ARGUMENTS if name in arguments}
+        hub = {name: arguments[name] for name in HUB_ARGUMENTS if name in arguments}
         _, base_model, _ = maybe_load_adapters(source, hub, **arguments.get("adapter_kwargs") or {})
         config = config_class.from_pretrained(config or base_model, **hub)
     for name in [name for name in arguments if hasattr(config, name) and name not in _LOADING_ARGUMENTS]:
@@ -100,7 +104,7 @@ def _take_config(config_class: type[DeepseekV3Config], source: Any, arguments: d
 
 
 def _read_side_file(config: DeepseekV3Config, source: Any, arguments: Mapping[str, Any]) -> None:
-    hub = {name: arguments[name] for name in _HUB_ARGUMENTS if name in arguments}
+    hub = {name: arguments[name] for name in HUB_ARGUMENTS if name in arguments}
     _, base_model, _ = maybe_load_adapters(source, hub, **arguments.get("adapter_kwargs") or {})
     with suppress(OSError):  # seldom there
         path = cached_file(base_model, modelopt.SIDE_FILE, **hub)

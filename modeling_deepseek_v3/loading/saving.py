@@ -48,6 +48,8 @@ def save_weights(
             for name, x in described.items()
         ]
         output = published(entries, limit, variant=variant, metadata=metadata)
+        for index in () if is_distributed else output.documents.values():
+            index["metadata"]["total_parameters"] = model.num_parameters()  # which the hub shows
         return write(folder, output, partial(_save_configs, model), tqdm=logging.tqdm)
 
     if is_distributed:
@@ -68,28 +70,32 @@ def save_adapter(model: Any, folder: Path, is_main_process: bool, **options: Any
     if not model.should_save_on_this_rank(is_main_process):
         return []
     return write(
-        folder, Output({}, ("adapter_model*.safetensors",)), partial(PreTrainedModel.save_pretrained, model, **options)
+        folder, Output({}, ("adapter_model.safetensors",)), partial(PreTrainedModel.save_pretrained, model, **options)
     )
 
 
-def uploader(model: Any, folder: Path, options: dict[str, Any]) -> Callable[[list[str]], object]:
-    """Creates the repository now, so that a wrong name or token shows before the save. The result uploads files."""
-    api, message = HfApi(token=options.get("token")), options.pop("commit_message", None) or "Upload model"
-    name, create_pr = options.pop("repo_id", folder.resolve().name), options.pop("create_pr", False)
-    repository = api.create_repo(name, exist_ok=True, **options).repo_id
-
-    def upload(files: list[str]) -> object:
-        create_and_tag_model_card(repository, model.model_tags, token=options.get("token")).save(folder / "README.md")
-        additions = [CommitOperationAdd(file, folder / file) for file in (*files, "README.md")]
-        return api.create_commit(repository, additions, commit_message=message, create_pr=create_pr)
-
-    return upload
+def upload(
+    model: Any,
+    folder: Path,
+    files: list[str],
+    token: str | bool | None,
+    repo_id: str | None = None,
+    commit_message: str | None = None,
+    create_pr: bool = False,
+    **options: Any,
+) -> None:
+    """Only once the save is complete, so that a failure loses nothing and leaves no other rank waiting."""
+    api = HfApi(token=token)
+    repository = api.create_repo(repo_id or folder.resolve().name, exist_ok=True, **options).repo_id
+    create_and_tag_model_card(repository, model.model_tags, token=token).save(folder / "README.md")
+    additions = [CommitOperationAdd(file, folder / file) for file in (*files, "README.md")]
+    api.create_commit(repository, additions, commit_message=commit_message or "Upload model", create_pr=create_pr)
 
 
 def _published_tensors(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     left_out = set(model._keys_to_ignore_on_save or ())
     for copy, original in model.all_tied_weights_keys.items():
-        if original in state_dict and _are_tied(model, copy, original):
+        if {copy, original} <= state_dict.keys() and _are_one(state_dict[copy], state_dict[original]):
             left_out.add(copy)
     prefix = "model." if model.base_model is model else ""
     tensors = {prefix + name: tensor for name, tensor in state_dict.items() if name not in left_out}
@@ -99,10 +105,11 @@ def _published_tensors(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str
     return {name.removeprefix(prefix): tensor for name, tensor in (tensors | dormant_as_held(model)).items()}
 
 
-def _are_tied(model: Any, *names: str) -> bool:
-    """A user may since have given the head a matrix of its own."""
-    first, second = (getattr(model.get_submodule(owner_of(name)), name.rpartition(".")[2]) for name in names)
-    return first is second or (first.is_meta and second.is_meta)
+def _are_one(first: Tensor, second: Tensor) -> bool:
+    """A user may have given a tied head values of its own, in the model or in the `state_dict` to save."""
+    if first.is_meta or second.is_meta:
+        return first.is_meta == second.is_meta
+    return first.dtype == second.dtype and (first.is_set_to(second) or torch.equal(first, second.to(first.device)))
 
 
 def _is_cast_of(held: Tensor, stored: Tensor) -> bool:
@@ -118,10 +125,10 @@ def _describe(model: Any, tensors: Mapping[str, Tensor]) -> None:
         return
     own = {path: module.format for path, module in model.named_modules() if packed_keys(module)}
     prefix = "model." if model.base_model is model else ""
-    formats = {
-        prefix + module: own.get(module) or stored_format(module, tensors, stated)
-        for module in filter(is_projection, dict.fromkeys(map(owner_of, tensors)))
-    }
+    formats = {prefix + module: format for module, format in own.items()}
+    for module in filter(is_projection, dict.fromkeys(map(owner_of, tensors))):
+        stored = stored_format(module, tensors, stated)
+        formats[prefix + module] = own.get(module, stored) if stored.is_packed else stored
     vars(config).pop("quantization_config", None)
     if entry := true_entry(formats, stated):
         config.quantization_config = entry

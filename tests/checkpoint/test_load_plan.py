@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     BitsAndBytesConfig,
+    PreTrainedModel,
 )
 
 from modeling_deepseek_v3 import (
@@ -22,6 +23,7 @@ from modeling_deepseek_v3 import (
     DeepseekV3Config,
     DeepseekV3ForCausalLM,
     DeepseekV3ForTokenClassification,
+    DeepseekV3Model,
     UnsupportedError,
 )
 from modeling_deepseek_v3.checkpoint.tensors import is_projection
@@ -119,10 +121,12 @@ class WithValueHead(DeepseekV3ForCausalLM):
     def __init__(self, config):
         super().__init__(config)
         self.value_head = torch.nn.Linear(config.hidden_size, 1)
+        self.register_buffer("mean", torch.zeros(()))
 
 
 def test_a_subclass_saves_and_loads_a_head_of_its_own(fp8_folder, tmp_path):
     model = WithValueHead.from_pretrained(fp8_folder)
+    model.mean.fill_(3)
     model.save_pretrained(tmp_path)
     assert_same_bits(WithValueHead.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
@@ -178,3 +182,24 @@ def test_lora_gradients_pass_through_compressed_tensors_that_round_activations(
             tmp_path / name, False, edit=lambda t, k=keeps_codes: quantize(t, k), num_nextn_predict_layers=0
         )
     assert_close(gradients(edit_config(tmp_path / "packed", quantization_config=entry)), gradients(tmp_path / "plain"))
+
+
+class Wrapper(PreTrainedModel):
+    config_class, base_model_prefix = DeepseekV3Config, "model"
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = DeepseekV3Model(config)
+        self.post_init()
+
+
+def test_another_models_loader_never_fills_our_packed_weights(fp8_folder, bf16_folder):
+    with pytest.raises(UnsupportedError, match="subclass DeepseekV3PreTrainedModel"):
+        Wrapper.from_pretrained(fp8_folder)
+    assert_same_bits(Wrapper.from_pretrained(bf16_folder).model.state_dict(), load(bf16_folder).model.state_dict())
+
+
+def test_a_token_id_among_the_arguments_reaches_generation(fp8_folder, tmp_path):
+    load(fp8_folder).save_pretrained(tmp_path)
+    model = DeepseekV3ForCausalLM.from_pretrained(tmp_path, eos_token_id=7)
+    assert model.config.eos_token_id == model.generation_config.eos_token_id == 7

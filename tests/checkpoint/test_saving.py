@@ -1,5 +1,6 @@
 """Saving loses nothing, and other readers understand the result."""
 
+import importlib
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import transformers
 from accelerate import cpu_offload
+from peft import LoraConfig
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from modeling_deepseek_v3 import DeepseekV3ForCausalLM
@@ -258,3 +260,42 @@ def test_a_model_that_accelerate_offloaded_is_saved(bf16_folder, tmp_path):
 def test_only_the_main_process_writes(model, tmp_path):
     model.save_pretrained(tmp_path, is_main_process=False)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_given_head_that_differs_from_the_tied_embedding_is_saved(tmp_path):
+    model, head = load(write_checkpoint(tmp_path, tie_word_embeddings=True)), torch.ones(211, 160).bfloat16()
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | {"lm_head.weight": head})
+    assert torch.equal(read_tensors(tmp_path)["lm_head.weight"], head)
+
+
+def test_a_few_given_tensors_of_any_stride_are_saved_and_the_config_stays_true(tmp_path):
+    model, given = load(write_checkpoint(tmp_path, num_nextn_predict_layers=0)), {"one": torch.arange(9.0)[4::5]}
+    model.save_pretrained(tmp_path / "out", state_dict=given)
+    assert read_tensors(tmp_path / "out")["one"].tolist() == [4]
+    assert model.config.quantization_config == saved_config(tmp_path)["quantization_config"]
+
+
+@pytest.mark.parametrize(("size", "is_sharded"), [(0, True), (1e16, False), (float("inf"), False)])
+def test_extreme_shard_sizes(fp8_folder, tmp_path, size, is_sharded):
+    model, index = load(fp8_folder), tmp_path / "model.safetensors.index.json"
+    model.save_pretrained(tmp_path, max_shard_size=size)
+    assert_same_bits(read_tensors(tmp_path), read_tensors(fp8_folder))
+    assert index.exists() == is_sharded
+    assert not is_sharded or json.loads(index.read_text())["metadata"]["total_parameters"] == model.num_parameters()
+
+
+def test_saving_an_adapter_keeps_the_files_beside_it(model, tmp_path):
+    (tmp_path / "adapter_model_best.safetensors").write_text("mine")
+    model.add_adapter(LoraConfig(target_modules=["o_proj"]))
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_model_best.safetensors").read_text() == "mine"
+
+
+def test_a_subclass_that_is_registered_for_an_auto_class_is_named_in_the_config(fp8_folder, tmp_path, monkeypatch):
+    code = "from modeling_deepseek_v3 import DeepseekV3ForCausalLM\nclass Mine(DeepseekV3ForCausalLM): pass\n"
+    (tmp_path / "mine.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    mine = importlib.import_module("mine").Mine
+    mine.register_for_auto_class("AutoModelForCausalLM")
+    mine.from_pretrained(fp8_folder).save_pretrained(tmp_path / "out")
+    assert saved_config(tmp_path / "out")["auto_map"] == {"AutoModelForCausalLM": "mine.Mine"}

@@ -1,10 +1,12 @@
 import json
 import shutil
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from huggingface_hub import HfApi
 
 from modeling_deepseek_v3 import CheckpointError
 from modeling_deepseek_v3.distributed import saving
@@ -82,3 +84,13 @@ def test_a_refusal_on_rank_0_is_raised_on_every_rank_and_a_retry_works(fp8_folde
         model.save_pretrained(tmp_path)
     model.save_pretrained(tmp_path / "elsewhere")
     assert_same_bits(read_tensors(tmp_path / "elsewhere"), read_tensors(fp8_folder))
+
+
+@on_ranks(2)
+def test_only_rank_0_uploads_and_its_failure_leaves_no_rank_waiting(fp8_folder, tmp_path):
+    model, is_first = load(fp8_folder, "experts", dtype=torch.bfloat16), dist.get_rank() == 0
+    with mock.patch.object(HfApi, "create_repo", side_effect=ConnectionError) as create:
+        with pytest.raises(ConnectionError) if is_first else nullcontext():
+            model.save_pretrained(tmp_path, push_to_hub=True)
+        assert create.call_count == is_first
+    assert_same_bits(read_tensors(tmp_path), read_tensors(fp8_folder))

@@ -140,8 +140,11 @@ def test_int4_is_the_same_converted_or_asked_for_at_loading_and_packs_only_route
 def test_stock_reads_our_int4_through_the_compressed_tensors_library(plain, tmp_path):
     out = convert(plain, tmp_path / "int4", to="int4", drop_mtp=True)
     stock = transformers.DeepseekV3ForCausalLM.from_pretrained(out, dtype=torch.float32)
-    expanded = convert(out, tmp_path / "bf16", to="bf16")  # the library multiplies in the dtype of the scales
-    assert_close(load(expanded, dtype=torch.float32)(IDS).logits, stock(IDS).logits)
+    theirs, ours = stock.model.layers[1].mlp.experts, read_tensors(convert(out, tmp_path / "bf16", to="bf16"))
+    for expert in range(8):
+        gate, up, down = (ours[f"model.layers.1.mlp.experts.{expert}.{x}_proj.weight"] for x in ("gate", "up", "down"))
+        assert torch.equal(theirs.gate_up_proj[expert], torch.cat([gate, up]))
+        assert torch.equal(theirs.down_proj[expert], down)
 
 
 def test_widths_that_groups_do_not_divide_are_refused_before_any_work(bf16_folder, tmp_path):

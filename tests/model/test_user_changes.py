@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from transformers import AutoModelForCausalLM
 
-from tests.support import assert_close, token_ids
+from modeling_deepseek_v3 import UnsupportedError
+from tests.support import assert_close, stock_model, token_ids, write_checkpoint
 
 IDS = token_ids(2, 6)
 
@@ -60,3 +61,31 @@ def test_a_global_hook_fires_for_each_module_that_it_does_in_stock(bf16_folder, 
     ours, expected = fired(AutoModelForCausalLM.from_pretrained(bf16_folder, dtype=torch.float32)), fired(stock)
     assert {name: count for name, count in ours.items() if ".experts." not in name} == expected
     assert any(".experts." in name for name in ours)
+
+
+STOCKS_WAYS = {
+    "nn.Linear.forward": lambda model, patches: halve_outputs(patches, nn.Linear, "forward"),
+    "rope_interleave": lambda model, patches: setattr(model.config, "rope_interleave", False),
+    "experts.act_fn": lambda model, patches: setattr(model.model.layers[1].mlp.experts, "act_fn", nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("name", STOCKS_WAYS)
+@torch.no_grad()
+def test_a_change_that_stock_honours_gives_stocks_logits(tmp_path, name):
+    dense = {"first_k_dense_replace": 3} if name == "nn.Linear.forward" else {}  # stock's experts are no nn.Linear
+    folder, logits = write_checkpoint(tmp_path, fp8=False, **dense), []
+    for model in AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), stock_model(folder):
+        before = model(IDS).logits
+        with pytest.MonkeyPatch.context() as patches:
+            STOCKS_WAYS[name](model, patches)
+            logits.append(model(IDS).logits)
+        assert not torch.allclose(logits[-1], before, atol=1e-2)
+    assert_close(*logits)
+
+
+def test_an_attention_module_that_alone_claims_not_to_be_causal_is_refused(model):
+    model.model.layers[0].self_attn.is_causal = False
+    with pytest.raises(UnsupportedError, match="is_causal"):
+        model(IDS)
+    assert model(IDS, is_causal=False).logits.isfinite().all()
