@@ -86,12 +86,12 @@ def _parser() -> ArgumentParser:
     inspect("--context", type=int, metavar="TOKENS", help="size the cache for this many tokens (default: up to 32768)")
     inspect("--memory", dest="max_memory", metavar="DEVICE=SIZE", help="plan for a device: 0=80GiB, cpu=1TB", **pairs)
 
-    upcycle = command("upcycle", "rewrite a Llama-style checkpoint as DeepSeek-V3 without changing its function")
+    upcycle = command("upcycle", "rewrite a Llama or Granite checkpoint as DeepSeek-V3 without changing its function")
     upcycle("source", metavar="SOURCE", help=_SOURCE)
     upcycle("out", metavar="OUT", help="the folder to write")
-    upcycle("--to", choices=("fp8", "bf16"), help="default: fp8")
-    upcycle("--experts", type=int, metavar="N", help="routed experts in each MoE layer (default: 8)")
-    upcycle("--dense-layers", type=int, metavar="N", help="layers that stay dense, from the first (default: 1)")
+    upcycle("--to", metavar="PRECISION", help="any that convert takes (default: fp8)")
+    upcycle("--experts", type=int, metavar="N", help="routed experts in each MoE layer (default: 8; not for Granite)")
+    upcycle("--dense-layers", type=int, metavar="N", help="first layers that stay dense (default: 1; not for Granite)")
 
     finish = command("finish", "complete a save or a conversion that was stopped while its files moved into place")
     finish("out", metavar="FOLDER")

@@ -4,43 +4,13 @@ import json
 
 import pytest
 import torch
-import transformers
 from modeling_deepseek_v3.conversion import upcycle
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import CheckpointError, ConfigError, UnsupportedError
-from tests.support import assert_close, read_tensors, relative_error, stock_model, token_ids
-
-# With two key heads the softmax scale changes by an irrational factor. The feed-forward is no multiple of 128.
-LLAMA = {
-    "model_type": "llama",
-    "vocab_size": 211,
-    "hidden_size": 96,
-    "intermediate_size": 300,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-    "initializer_range": 0.1,
-}
-LONGER = {"rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 64}
-IDS = token_ids(2, 40)
-
-
-def write_source(folder, **fields):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**LLAMA | fields), dtype=torch.bfloat16)
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.data.uniform_(0.5, 1.5)
-    model.save_pretrained(folder)
-    return folder
-
-
-def logits(folder, dtype=torch.float32):
-    with torch.no_grad():
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)(IDS).logits
+from tests.support import assert_close, read_tensors, relative_error, stock_model
+from tests.upcycling.sources import IDS, LLAMA, LONGER, logits, write_source
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +92,7 @@ def test_tokens_spread_over_experts_whose_weights_differ(source, tmp_path):
         ({"mlp_bias": True}, "mlp_bias"),
         ({"model_type": "mistral", "sliding_window": 16}, "sliding_window"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
     ],
@@ -133,7 +104,7 @@ def test_what_cannot_be_rewritten_exactly_is_refused_by_name(tmp_path, fields, n
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("option", [{"experts": 1}, {"dense_layers": 4}, {"dense_layers": -1}, {"to": "int4"}])
+@pytest.mark.parametrize("option", [{"experts": 1}, {"dense_layers": 4}, {"dense_layers": -1}, {"to": "int3"}])
 def test_bad_options_are_refused_by_name(source, tmp_path, option):
     with pytest.raises(ConfigError, match=f"^{next(iter(option))} is"):
         upcycle(source, tmp_path, **option)
