@@ -1,13 +1,16 @@
-"""How closely an upcycled model follows its source, on the prose of Python's language reference."""
+"""How closely an upcycled model follows its source in FP32, on the prose of Python's language reference."""
 
 import argparse
 import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from modeling_deepseek_v3.conversion import upcycle
+from modeling_deepseek_v3.conversion.encoding import TARGETS
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .measure import GB, print_table
@@ -17,34 +20,46 @@ TOKENS_PER_TOPIC = 512
 
 
 @torch.no_grad()
-def compare(model: Any, source: Any, texts: list[torch.Tensor]) -> tuple[float, float, float]:
-    """The largest relative difference of logits, the model's perplexity, and the source's."""
-    errors, losses = [], []
+def predict(checkpoint: str | Path, dtype: str, texts: list[Tensor]) -> Iterator[Tensor]:
+    """Each text's logits. The model is freed after the last, so that memory holds one at a time."""
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype)
     for ids in texts:
-        own, exact = (one(ids[None]).logits[0].float() for one in (model, source))
-        errors.append(((own - exact).abs().max() / exact.abs().max()).item())
-        losses.append([F.cross_entropy(logits[:-1], ids[1:]).item() for logits in (own, exact)])
-    return max(errors), *torch.tensor(losses).mean(0).exp().tolist()
+        yield model(ids[None]).logits[0].float()
+
+
+def compare(predicted: Iterable[Tensor], reference: list[Tensor], texts: list[Tensor]) -> tuple[str, str, str]:
+    """The largest relative difference of logits, the perplexity, and the KL divergence in nats a token."""
+    errors, losses, divergences = [], [], []
+    for own, exact, ids in zip(predicted, reference, texts, strict=True):
+        errors.append((own - exact).abs().max() / exact.abs().max())
+        losses.append(F.cross_entropy(own[:-1], ids[1:], reduction="none"))
+        own, exact = (logits.double().log_softmax(-1) for logits in (own, exact))  # FP32 would drown a tiny divergence
+        divergences.append(F.kl_div(own, exact, log_target=True, reduction="none").sum(-1))
+    return f"{max(errors):.1e}", f"{torch.cat(losses).mean().exp():.3f}", f"{torch.cat(divergences).mean():.1e}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    source = parser.parse_args().source
-    tokenizer = AutoTokenizer.from_pretrained(source)
+    parser.add_argument("source", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Llama or Granite")
+    parser.add_argument("--to", nargs="+", choices=TARGETS, default=TARGETS, help="default: all")
+    options = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(options.source)
     prose = (" ".join(topics[topic].split()) for topic in TOPICS)
     texts = [torch.tensor(tokenizer.encode(text, truncation=True, max_length=TOKENS_PER_TOPIC)) for text in prose]
-    llama = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    reference = list(predict(options.source, "float32", texts))
 
-    rows = []
-    for to, dtype in [("bf16", "float32"), ("fp8", "float32"), ("fp8", "bfloat16")]:
+    rows = [
+        ("source", "float32", "", *compare(reference, reference, texts)),
+        ("source", "bfloat16", "", *compare(predict(options.source, "bfloat16", texts), reference, texts)),
+    ]
+    for to in options.to:
         with tempfile.TemporaryDirectory() as scratch:
-            folder = upcycle(source, scratch, to=to)
+            folder = upcycle(options.source, scratch, to=to)
             size = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / GB
-            error, own, exact = compare(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), llama, texts)
-        rows.append((to, dtype, f"{size:.2f}", f"{error:.1e}", f"{own:.3f}", f"{exact:.3f}", f"{own / exact - 1:+.2%}"))
+            for dtype in ("float32", TARGETS[to].dtype):
+                rows.append((to, dtype, f"{size:.2f}", *compare(predict(folder, dtype, texts), reference, texts)))
     print(f"{sum(map(len, texts))} tokens")
-    print_table(("Weights", "Activations", "GB", "Logit error", "Perplexity", "Source's", "Change"), rows)
+    print_table(("Weights", "Activations", "GB", "Logit error", "Perplexity", "KL"), rows)
 
 
 if __name__ == "__main__":
