@@ -35,7 +35,7 @@ from benchmarks.measure import (
 from modeling_deepseek_v3 import DeepseekV3ForCausalLM
 from modeling_deepseek_v3.architecture import Architecture
 from modeling_deepseek_v3.checkpoint.tensors import DTYPES, expected_tensors
-from modeling_deepseek_v3.formats import BlockFp8
+from modeling_deepseek_v3.formats import BlockFp8, require_scheme
 from modeling_deepseek_v3.layers.router import DeepseekV3TopkRouter
 from modeling_deepseek_v3.placement.plan import block_of, owner_of
 from modeling_deepseek_v3.placement.planner import plan_placement
@@ -203,7 +203,9 @@ def direct_read_speed(path: Path, readers: int = 8, chunk: int = 2**22) -> float
 
 def write_sparse(folder: Path, config: dict, shards: int) -> int:
     """Real headers, and holes for the weights. Returns the number of tensors."""
-    specs = list(expected_tensors(Architecture.from_dict(config), lambda _: BlockFp8()))
+    specs = list(
+        expected_tensors(Architecture.from_dict(config), require_scheme(config["quantization_config"]).format_of)
+    )
     weight_map = {}
     for number, part in enumerate(np.array_split(range(len(specs)), shards), 1):
         name, header, end = f"model-{number:05}-of-{shards:06}.safetensors", {}, 0

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.architecture import Architecture
-from modeling_deepseek_v3.checkpoint.tensors import TensorSpec, expected_tensors
-from modeling_deepseek_v3.formats import BlockFp8
+from modeling_deepseek_v3.checkpoint.tensors import TensorSpec, expected_tensors, owner_of
+from modeling_deepseek_v3.formats import BlockFp8, Format, Int4Config, Scheme, require_scheme
 
 CHECKPOINTS = Path(os.environ.get("BENCHMARK_CHECKPOINTS", Path(__file__).parent.parent / "checkpoints"))
 
@@ -78,7 +78,17 @@ def checkpoint(shape: str, fp8: bool = True, **changes: object) -> Path:
     return folder
 
 
+def int4_checkpoint(shape: str) -> Path:
+    """The same weights again, with the routed experts as INT4 and the rest as BF16."""
+    folder = CHECKPOINTS / f"{shape}-int4"
+    if not (folder / "config.json").exists():
+        write(folder, SHAPES[shape] | {"quantization_config": Int4Config().to_dict()}, fp8=False)
+    return folder
+
+
 def write(folder: Path, config: dict, fp8: bool) -> None:
+    config = config | ({"quantization_config": BlockFp8().to_entry()} if fp8 else {})
+    scheme = require_scheme(config.get("quantization_config"))
     folder.mkdir(parents=True, exist_ok=True)
     shards: list[list[TensorSpec]] = [[]]
     size = 0
@@ -91,16 +101,15 @@ def write(folder: Path, config: dict, fp8: bool) -> None:
     weight_map = {}
     for number, specs in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):06}.safetensors"
-        tensors = {name: tensor for spec in specs for name, tensor in _draw(spec, fp8).items()}
+        tensors = {name: tensor for spec in specs for name, tensor in _draw(spec, scheme).items()}
         save_file(tensors, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
     _tall_matrix.cache_clear()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    quantization = {"quantization_config": BlockFp8().to_entry()} if fp8 else {}
-    (folder / "config.json").write_text(json.dumps(config | quantization | {"eos_token_id": None}))
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": None}))
 
 
-def _draw(spec: TensorSpec, fp8: bool) -> dict[str, torch.Tensor]:
+def _draw(spec: TensorSpec, scheme: Scheme) -> dict[str, torch.Tensor]:
     chooser = random.Random(spec.name)
     if len(spec.shape) == 1:
         return {spec.name: torch.full(spec.shape, float("norm" in spec.name), dtype=getattr(torch, spec.dtype))}
@@ -108,18 +117,18 @@ def _draw(spec: TensorSpec, fp8: bool) -> dict[str, torch.Tensor]:
         drawn = torch.randn(spec.shape, generator=torch.Generator().manual_seed(chooser.getrandbits(32)))
         return {spec.name: drawn.mul_(1 if spec.component == "embedding" else spec.shape[1] ** -0.5).bfloat16()}
     first = chooser.randrange(_VARIANTS) * BlockFp8().tile[0]
-    weight = _tall_matrix(*spec.shape).rows(first, first + spec.shape[0])
-    if fp8:
-        return {spec.name: weight.data.clone(), spec.name + "_scale_inv": weight.scales[0].clone()}
-    return {spec.name: ops.dequantize(weight, torch.bfloat16)}
+    format = scheme.format_of(module := owner_of(spec.name))
+    weight = _tall_matrix(*spec.shape, format).rows(first, first + spec.shape[0])
+    parts = {f"{module}.{key}": part.clone() for key, part in zip(format.keys, weight.parts, strict=True)}
+    return {name: torch.tensor(spec.shape) if name.endswith("_shape") else part for name, part in parts.items()}
 
 
 @cache
-def _tall_matrix(rows: int, columns: int) -> ops.Weight:
+def _tall_matrix(rows: int, columns: int, format: Format) -> ops.Weight:
     """Projections of one shape are windows on this, since drawing 16 billion numbers takes minutes.
 
     Half the variance-keeping size lets each token's own embedding lead, which spreads routing over the experts.
     """
     generator = torch.Generator().manual_seed(rows * columns)
     drawn = torch.randn(rows + _VARIANTS * BlockFp8().tile[0], columns, generator=generator).mul_(0.5 * columns**-0.5)
-    return ops.quantize(drawn, BlockFp8())
+    return ops.repack(ops.quantize(drawn, BlockFp8()), format, torch.bfloat16)

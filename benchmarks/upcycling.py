@@ -19,6 +19,11 @@ TOPICS = ("execmodel", "objects", "customization", "attribute-access", "comparis
 TOKENS_PER_TOPIC = 512
 
 
+def sample_texts(source: str | Path) -> list[Tensor]:
+    tokenizer, prose = AutoTokenizer.from_pretrained(source), (" ".join(topics[topic].split()) for topic in TOPICS)
+    return [torch.tensor(tokenizer.encode(text, truncation=True, max_length=TOKENS_PER_TOPIC)) for text in prose]
+
+
 @torch.no_grad()
 def predict(checkpoint: str | Path, dtype: str, texts: list[Tensor]) -> Iterator[Tensor]:
     """Each text's logits. The model is freed after the last, so that memory holds one at a time."""
@@ -43,9 +48,7 @@ def main() -> None:
     parser.add_argument("source", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Llama or Granite")
     parser.add_argument("--to", nargs="+", choices=TARGETS, default=TARGETS, help="default: all")
     options = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(options.source)
-    prose = (" ".join(topics[topic].split()) for topic in TOPICS)
-    texts = [torch.tensor(tokenizer.encode(text, truncation=True, max_length=TOKENS_PER_TOPIC)) for text in prose]
+    texts = sample_texts(options.source)
     reference = list(predict(options.source, "float32", texts))
 
     rows = [
