@@ -13,7 +13,8 @@ from modeling_deepseek_v3.errors import DeepseekV3Error
 
 from .display import one_line
 
-_SOURCE = "a folder or a hub id"
+_SOURCE = "a folder, a hub id, FILE.gguf or HUB_ID:FILE.gguf"
+_FOLDER = "a folder or a hub id"
 
 
 def main() -> int:
@@ -72,7 +73,7 @@ def _parser() -> ArgumentParser:
     convert("--shard-size", metavar="SIZE", help="the largest shard of the published layout (default: 5GB)")
     convert("--layers", type=int, metavar="N", help="keep only the first N layers")
     convert("--drop-mtp", action="store_true", help="leave out the multi-token prediction layers")
-    convert("--adapter", metavar="ADAPTER", help=f"merge this LoRA adapter: {_SOURCE}")
+    convert("--adapter", metavar="ADAPTER", help=f"merge this LoRA adapter: {_FOLDER}")
 
     verify = command("verify", "list broken shards and missing, extra, misshapen and non-finite tensors")
     verify("checkpoint", metavar="CHECKPOINT", help=_SOURCE)
@@ -87,7 +88,7 @@ def _parser() -> ArgumentParser:
     inspect("--memory", dest="max_memory", metavar="DEVICE=SIZE", help="plan for a device: 0=80GiB, cpu=1TB", **pairs)
 
     upcycle = command("upcycle", "rewrite a Llama or Granite checkpoint as DeepSeek-V3 without changing its function")
-    upcycle("source", metavar="SOURCE", help=_SOURCE)
+    upcycle("source", metavar="SOURCE", help=_FOLDER)
     upcycle("out", metavar="OUT", help="the folder to write")
     upcycle("--to", metavar="PRECISION", help="any that convert takes (default: fp8)")
     upcycle("--experts", type=int, metavar="N", help="routed experts in each MoE layer (default: 8; not for Granite)")

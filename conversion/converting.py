@@ -11,7 +11,7 @@ import torch
 from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.checkpoint.folder import ADAPTER_CONFIG, Output
 from modeling_deepseek_v3.checkpoint.shards import Entry
-from modeling_deepseek_v3.checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, layer_of, owner_of
+from modeling_deepseek_v3.checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, bands, layer_of, owner_of
 from modeling_deepseek_v3.checkpoint.validation import refuse
 from modeling_deepseek_v3.errors import UnsupportedError
 from modeling_deepseek_v3.formats import PLAIN, Format, Scheme, true_entry
@@ -20,8 +20,9 @@ from modeling_deepseek_v3.units import parse_bytes
 
 from .configs import Config, architecture_of, to_inference
 from .encoding import TARGETS, Target, encode
+from .gguf_files import side_files
 from .layouts import expert_of, inference_name, rank_file, split_axis
-from .opening import Checkpoint, bands, open_checkpoint
+from .opening import Checkpoint, open_checkpoint
 from .output import REPLACED, check_output, published, write_folder
 from .source import CONFIG, KEPT_CONFIG, KEPT_MTP, TOKENIZER_FILES, fingerprint, locate
 
@@ -40,7 +41,7 @@ def convert(
     config: str | Path | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write the checkpoint in the folder or hub id `source` to the folder `out`. An interrupted call is continued.
+    """Write `source`, a folder, a hub id or a GGUF file, to the folder `out`. An interrupted call is continued.
 
     Args:
         to: "fp8", "int4", "bf16" or "fp16". By default each tensor keeps its precision, but packed weights with an
@@ -75,17 +76,22 @@ def convert(
             raise UnsupportedError(f"{adapter} changes the embedding, and merging it would change the tied head too")
         if to is None and any(checkpoint.format_of(spec.name).is_packed for spec in checkpoint.specs):
             to = "bf16"  # rounding again can erase a fine-tune
-    conversion = _Conversion(checkpoint, changes, _target(to, ue8m0, checkpoint.scheme) if to else None)
+    target = _target(to, ue8m0, checkpoint.scheme) if to else None
+    if not (target or checkpoint.scheme.is_savable):
+        target = Target(None, checkpoint.config["torch_dtype"])
+    conversion = _Conversion(checkpoint, changes, target)
     configs = {CONFIG: conversion.config}
     if model_parallel:
         output = conversion.for_inference(model_parallel)
         configs = {CONFIG: to_inference(conversion.config), KEPT_CONFIG: conversion.config}
     else:
         output = conversion.for_hub(shard_size)
-    job = repr((to, model_parallel, shard_size, conversion.config, fingerprint(checkpoint.folder, *adapters)))
+    inputs = checkpoint.gguf.paths if checkpoint.gguf else [checkpoint.folder]
+    job = repr((to, model_parallel, shard_size, conversion.config, fingerprint(*inputs, *adapters)))
     # A fine-tune may have brought its own special tokens and chat template.
     tokenizer = next((folder for folder in adapters if (folder / "tokenizer_config.json").exists()), None)
-    return write_folder(out, output, configs, checkpoint.folder, overwrite, job, tokenizer)
+    texts = side_files(checkpoint.gguf, with_tokenizer=tokenizer is None) if checkpoint.gguf else {}
+    return write_folder(out, output, configs, checkpoint.folder, overwrite, job, tokenizer, texts)
 
 
 def _target(to: str, ue8m0: bool, stated: Scheme) -> Target:

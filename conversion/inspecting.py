@@ -1,7 +1,7 @@
 """What a config amounts to: layers, parameters, bytes, cache and placement. Needs neither weights nor PyTorch."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from modeling_deepseek_v3.architecture import Architecture
-from modeling_deepseek_v3.checkpoint.tensors import Component, TensorSpec, expected_tensors, layer_of
-from modeling_deepseek_v3.checkpoint.validation import with_stored_mtp
-from modeling_deepseek_v3.errors import ConfigError
+from modeling_deepseek_v3.checkpoint.gguf import GgufModel
+from modeling_deepseek_v3.checkpoint.tensors import Component, TensorSpec, as_held, expected_tensors, layer_of
+from modeling_deepseek_v3.checkpoint.validation import find_problems, refuse, with_stored_mtp
+from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
 from modeling_deepseek_v3.formats import BlockFp8, Format
 from modeling_deepseek_v3.placement.plan import Placement
 from modeling_deepseek_v3.placement.planner import context_of, plan_placement
 from modeling_deepseek_v3.units import format_bytes
 
-from .configs import architecture_of, read_config
+from .configs import Config, architecture_of, read_config
 from .display import format_table
+from .gguf_files import open_gguf
 from .source import CONFIG, CONFIG_FILES, locate, read_index
 
 _GROUPED_QUERY_HEADS = 8
@@ -30,6 +32,7 @@ _LABELS = {
     "shared_experts": "shared experts",
     "routed_experts": "routed experts",
     "norm": "layer norms",
+    "mtp": "MTP, besides",
     "latent": "latent (this model)",
     "grouped_query": "grouped-query",
     "full": "full attention",
@@ -54,6 +57,7 @@ class Inspection:
     context: int
     cache_bytes_per_token: dict[str, int]
     placement: Placement | None
+    stored_bytes: dict[str, int] | None = None  # in a GGUF file, of each component, "model" and "mtp"
 
     @property
     def total_parameters(self) -> int:
@@ -73,6 +77,7 @@ class Inspection:
             "moe_layers": self.layers(moe=True),
             "components": {name: size._asdict() for name, size in self.components.items()},
             "mtp": {"layers": list(self.architecture.mtp_layers)} | self.mtp._asdict(),
+            "stored_bytes": self.stored_bytes,
             "context": self.context,
             "cache_bytes_per_token": self.cache_bytes_per_token,
             "cache_bytes": {form: size * self.context for form, size in self.cache_bytes_per_token.items()},
@@ -88,10 +93,13 @@ class Inspection:
             f"MTP layers    {_runs(a.mtp_layers)}\n"
             f"experts       {a.num_experts_per_tok} of {a.n_routed_experts} routed, and {a.n_shared_experts} shared"
         )
-        sizes = self.components | {"model": self.model} | ({"MTP, besides": self.mtp} if a.mtp_layers else {})
+        sizes = self.components | {"model": self.model} | ({"mtp": self.mtp} if a.mtp_layers else {})
         parameters: list[tuple[str, ...]] = [("", "parameters", "active", "as FP8", "as BF16")]
         for name, (total, active, fp8, bf16) in sizes.items():
             parameters.append((_LABELS.get(name, name), f"{total:,}", f"{active:,}", *map(format_bytes, (fp8, bf16))))
+        if self.stored_bytes:
+            column = "as stored", *(format_bytes(self.stored_bytes[name]) for name in sizes)
+            parameters = [(*row, cell) for row, cell in zip(parameters, column, strict=True)]
         cache = [("cache, as BF16", "per token", f"{self.context:,} tokens")]
         for form, size in self.cache_bytes_per_token.items():
             cache.append((_LABELS[form], format_bytes(size), format_bytes(size * self.context)))
@@ -106,17 +114,19 @@ def inspect(
     context: int | None = None,
     max_memory: Mapping[Any, int | str] | None = None,
 ) -> Inspection:
-    """Describe the model of a config file, a checkpoint's folder or a hub id.
+    """Describe the model of a config file, a checkpoint's folder, a hub id or a GGUF file.
 
     Args:
         overrides: Config fields to change first, such as `{"n_routed_experts": 512}`.
         context: The number of cached tokens to size and reserve memory for.
         max_memory: Plan a placement on these devices, as `from_pretrained` would: `{0: "80GiB", "cpu": "512GiB"}`.
     """
-    path = locate(source, CONFIG_FILES)
-    config = read_config(path / CONFIG if path.is_dir() else path, nested=True)
+    gguf = open_gguf(source)
+    if gguf and overrides:
+        raise UnsupportedError(f"--set changes a config, but the tensors of {source} have their own shapes and types")
+    config, names = (gguf.config, gguf.tensors) if gguf else _config_and_names(source)
     architecture = architecture_of(config)
-    if path.is_dir() and (names := read_index(path)):
+    if names:
         architecture = with_stored_mtp(architecture, names)
     architecture = _overridden(architecture, overrides or {})
     if architecture.mtp_layers.stop > _MOST_LAYERS:
@@ -131,8 +141,36 @@ def inspect(
             is_copy = spec.component in ("embedding", "head")
             mtp.append(size._replace(total_parameters=0, active_parameters=0) if is_copy else size)
     sums = {name: _sum(components[name]) for name in get_args(Component) if name in components}
-    placement = plan_placement(config | vars(architecture), max_memory, context=context) if max_memory else None
-    return Inspection(architecture, _sum(sums.values()), sums, _sum(mtp), context, _cache(architecture), placement)
+    placement, stored = None, _stored_bytes(gguf, architecture) if gguf else None
+    if max_memory:
+        held = _held(gguf, replace(architecture, num_nextn_predict_layers=0)) if gguf else None
+        placement = plan_placement(config | vars(architecture), max_memory, context=context, tensors=held)
+    cache = _cache(architecture)
+    return Inspection(architecture, _sum(sums.values()), sums, _sum(mtp), context, cache, placement, stored)
+
+
+def _config_and_names(source: str | Path) -> tuple[Config, Iterable[str]]:
+    """The names of the tensors, if an index lists them."""
+    path = locate(source, CONFIG_FILES)
+    if path.is_dir():
+        return read_config(path / CONFIG, nested=True), read_index(path)
+    return read_config(path, nested=True), ()
+
+
+def _held(gguf: GgufModel, a: Architecture) -> Iterator[TensorSpec]:
+    return as_held(expected_tensors(a, dtype=gguf.config["torch_dtype"]), gguf.scheme.listed, gguf.tensors)
+
+
+def _stored_bytes(gguf: GgufModel, a: Architecture) -> dict[str, int]:
+    refuse(find_problems(expected_tensors(a), gguf.tensors, gguf.scheme), gguf.paths[0])
+    sizes, counted = Counter[str](), set()
+    for spec in _held(gguf, a):
+        tensor = gguf.tensors[spec.name]
+        if (place := (tensor.shard.path, tensor.offset)) not in counted:  # an MTP layer may borrow the model's tables
+            counted.add(place)
+            rows = ["mtp"] if layer_of(spec.name) in a.mtp_layers else [spec.component, "model"]
+            sizes.update(dict.fromkeys(rows, tensor.nbytes))
+    return dict(sizes)
 
 
 def _overridden(architecture: Architecture, overrides: Mapping[str, Any]) -> Architecture:

@@ -83,13 +83,7 @@ class Pieces(NamedTuple):
 
 def _read(tensor: StoredTensor, start: int, stop: int) -> Tensor:
     # A map of its own ends with the tensor. Kept ones would gather 2 GB of page tables for each terabyte read.
-    return _rows(tensor, start, stop)._replace(shard=Shard(tensor.shard.path)).map()
-
-
-def _rows(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
-    row_bytes = tensor.nbytes // tensor.shape[0]
-    offset, count = tensor.offset + start * row_bytes, stop - start
-    return tensor._replace(offset=offset, nbytes=count * row_bytes, shape=(count, *tensor.shape[1:]))
+    return tensor.rows(start, stop)._replace(shard=Shard(tensor.shard.path)).map()
 
 
 def from_transformers(stored: Mapping[str, StoredTensor], stated: Scheme) -> dict[str, Pieces]:
@@ -111,7 +105,7 @@ def _unfused(name: str, tensor: StoredTensor, stated: Scheme) -> Iterator[tuple[
     for expert in range(experts):
         for position, projection in enumerate(projections):
             top = expert * rows + position * height
-            yield f"{match[1]}.{expert}.{projection}_proj.weight{match[3] or ''}", _rows(flat, top, top + height)
+            yield f"{match[1]}.{expert}.{projection}_proj.weight{match[3] or ''}", flat.rows(top, top + height)
 
 
 def from_inference(ranks: Iterable[Mapping[str, StoredTensor]], stated: Scheme) -> dict[str, Pieces]:

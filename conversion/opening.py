@@ -1,8 +1,6 @@
 """A checkpoint in any layout, seen under the published names and read a band of rows at a time."""
 
-import math
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,21 +10,28 @@ import torch
 from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.architecture import Architecture
 from modeling_deepseek_v3.checkpoint.folder import matching
+from modeling_deepseek_v3.checkpoint.gguf import GgufModel
 from modeling_deepseek_v3.checkpoint.reading import read_sound_shards
 from modeling_deepseek_v3.checkpoint.tensors import (
     HEADS,
     LM_HEAD,
     TensorSpec,
     expected_tensors,
-    is_projection,
     layer_of,
     owner_of,
 )
-from modeling_deepseek_v3.checkpoint.validation import Problem, find_problems, stored_format, with_stored_mtp
+from modeling_deepseek_v3.checkpoint.validation import (
+    Problem,
+    find_problems,
+    may_be_packed,
+    stored_format,
+    with_stored_mtp,
+)
 from modeling_deepseek_v3.errors import CheckpointError, UnsupportedError
 from modeling_deepseek_v3.formats import PLAIN, Format, Scheme
 
 from .configs import Config, architecture_of, read_config, scheme_of
+from .gguf_files import open_gguf
 from .layouts import Pieces, from_inference, from_transformers, rank_paths
 from .source import (
     CONFIG,
@@ -40,17 +45,15 @@ from .source import (
     shard_paths,
 )
 
-# Smaller bands spend their time in Python, and larger ones fall out of the processor's cache.
-_BAND_ELEMENTS = 2**22
-
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Path  # or a GGUF file, which has no files beside it that belong to it
     config: Config
     tensors: dict[str, Pieces]
     broken: list[Problem]
     left_out: range  # layers
+    gguf: GgufModel | None = None
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -58,7 +61,7 @@ class Checkpoint:
 
     @cached_property
     def scheme(self) -> Scheme:
-        return scheme_of(self.config)
+        return self.gguf.scheme if self.gguf else scheme_of(self.config)
 
     @cached_property
     def specs(self) -> list[TensorSpec]:
@@ -73,7 +76,7 @@ class Checkpoint:
         return specs
 
     def format_of(self, name: str) -> Format:
-        is_matrix = name.endswith(".weight") and is_projection(owner_of(name))
+        is_matrix = name.endswith(".weight") and may_be_packed(owner_of(name), self.scheme)
         return stored_format(owner_of(name), self.tensors, self.scheme) if is_matrix else PLAIN
 
     def problems(self) -> list[Problem]:
@@ -81,27 +84,27 @@ class Checkpoint:
         return [*self.broken, *find_problems(self.specs, self.tensors, self.scheme)]
 
     def read(self, spec: TensorSpec, rows: range) -> ops.Weight:
-        """Some rows as they are stored; or as FP32, if they begin inside a tile."""
+        """Some rows as they are stored; or as FP32, if they begin or end inside a tile."""
         format, module = self.format_of(spec.name), owner_of(spec.name)
         if not format.is_packed:
             return ops.Weight(self.tensors[spec.name].read(rows.start, rows.stop))
-        above = rows.start % format.tile[0]
-        windows = format.windows(range(rows.start - above, rows.stop), range(spec.shape[1]))
+        above, below = rows.start % format.tile[0], min(-rows.stop % format.tile[0], spec.shape[0] - rows.stop)
+        windows = format.windows(range(rows.start - above, rows.stop + below), range(spec.shape[1]))
         parts = [self.tensors[f"{module}.{key}"].window(at) for key, at in zip(format.keys, windows, strict=True)]
         weight = ops.Weight.read(format, parts)
-        return ops.Weight(ops.dequantize(weight, torch.float32)[above:]) if above else weight
-
-
-def bands(rows: range, shape: tuple[int, ...], unit: int, shrink: int = 1) -> Iterator[range]:
-    """`rows` of a tensor of this shape, in runs that are a multiple of `unit` high."""
-    step = max(1, _BAND_ELEMENTS // (math.prod(shape[1:]) * unit * shrink)) * unit
-    return (rows[top : top + step] for top in range(0, len(rows), step))
+        return ops.Weight(ops.dequantize(weight, torch.float32)[above:][: len(rows)]) if above or below else weight
 
 
 def open_checkpoint(
     source: str | Path, config: str | Path | None = None, layers: int | None = None, drop_mtp: bool = False
 ) -> Checkpoint:
     """Reads headers only. A shard that holds nothing but left-out layers is neither downloaded nor opened."""
+    if gguf := open_gguf(source):
+        if config:
+            raise UnsupportedError(f"--config is for a checkpoint that has none, but {source} holds its own")
+        left_out = _left_out(gguf.config, layers, drop_mtp)
+        kept = {name: Pieces((x,)) for name, x in gguf.tensors.items() if (layer_of(name) or 0) not in left_out}
+        return Checkpoint(gguf.paths[0], gguf.config, kept, [], left_out, gguf)
     folder = locate(source, (*CONFIG_FILES, INDEX))
     if not folder.is_dir():
         raise CheckpointError(f"{source} is a file; name the checkpoint's folder")
@@ -109,10 +112,7 @@ def open_checkpoint(
     if not config and not config_path.exists():
         raise CheckpointError(f"{source} has no {CONFIG}; if it is a checkpoint, name its config with --config")
     fields = read_config(config_path)  # refuses another model before its weights are downloaded
-    depth, stated = architecture_of(fields).num_hidden_layers, scheme_of(fields)
-    if layers is not None and not 0 < layers <= depth:
-        raise UnsupportedError(f"--layers is {layers}, but must be from 1 to {depth}")
-    left_out = range(layers or depth, sys.maxsize if drop_mtp else depth)
+    left_out, stated = _left_out(fields, layers, drop_mtp), scheme_of(fields)
 
     def wanted(name: str) -> bool:
         return (layer_of(name) or 0) not in left_out
@@ -130,3 +130,10 @@ def open_checkpoint(
     else:
         tensors = from_transformers(read_sound_shards(shards, broken), stated)
     return Checkpoint(folder, fields, {name: tensors[name] for name in filter(wanted, tensors)}, broken, left_out)
+
+
+def _left_out(config: Config, layers: int | None, drop_mtp: bool) -> range:
+    depth = architecture_of(config).num_hidden_layers
+    if layers is not None and not 0 < layers <= depth:
+        raise UnsupportedError(f"--layers is {layers}, but must be from 1 to {depth}")
+    return range(layers or depth, sys.maxsize if drop_mtp else depth)

@@ -61,8 +61,9 @@ def write_folder(
     overwrite: bool,
     job: str,
     tokenizer: Path | None = None,
+    texts: Mapping[str, str] = {},
 ) -> Path:
-    """Write `output`, `configs` and the side files of `source`. An interrupted run with the same `job` is continued."""
+    """Write `output`, `configs`, `texts` and the side files of `source`. A stopped run of this `job` is continued."""
 
     def add_files(stage: Path) -> None:
         for home, patterns in (tokenizer or source, TOKENIZER_FILES), (source, (GENERATION_CONFIG, *LICENCE_FILES)):
@@ -70,6 +71,8 @@ def write_folder(
                 copy = stage / original.relative_to(home)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(original, copy)
+        for name, text in texts.items():
+            (stage / name).write_text(text, encoding="utf-8")
         for name, config in configs.items():
             fields = dict(config)
             if auto_map := carry_over(fields.pop("auto_map", None) or {}, source, stage):

@@ -69,8 +69,9 @@ def shard_paths(folder: Path, wanted: Callable[[str], bool] = lambda name: True)
     return [folder / shard for shard in sorted(shards) or [SINGLE_FILE]]
 
 
-def fingerprint(*folders: Path) -> str:
-    """Changes when a file that a conversion reads does."""
-    files = [path for folder in folders for path in matching(folder, ("*.json", "*.safetensors"))]
+def fingerprint(*sources: Path) -> str:
+    """Changes when a file that a conversion reads does. A source is a folder, or one file."""
+    folders, files = list(filter(Path.is_dir, sources)), list(filter(Path.is_file, sources))
+    files += [path for folder in folders for path in matching(folder, ("*.json", "*.safetensors"))]
     files += [path for folder in folders for path in shard_paths(folder) if path.parent != folder and path.exists()]
     return repr([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files])

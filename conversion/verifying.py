@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from modeling_deepseek_v3 import ops
-from modeling_deepseek_v3.checkpoint.tensors import DTYPES, TensorSpec, is_projection, owner_of
+from modeling_deepseek_v3.checkpoint.tensors import DTYPES, TensorSpec, bands, is_projection, owner_of
 from modeling_deepseek_v3.checkpoint.validation import Problem
 from modeling_deepseek_v3.errors import UnsupportedError
 
 from .display import format_table, one_line, progress_bar
 from .encoding import is_finite
 from .layouts import Pieces
-from .opening import Checkpoint, bands, open_checkpoint
+from .opening import Checkpoint, open_checkpoint
 
 _LINES_SHOWN = 10
 
@@ -73,7 +73,7 @@ def verify(
     tolerance: float = math.inf,
     config: str | Path | None = None,
 ) -> Verification:
-    """Check a folder or hub id for broken shards and for missing, extra, misshapen and non-finite tensors.
+    """Check a folder, hub id or GGUF file for broken shards and missing, extra, misshapen and non-finite tensors.
 
     `against` is another checkpoint, in any layout and precision. A tensor that only one of the two holds is a problem,
     and so is a relative error above `tolerance`. `config` is a config file for `checkpoint`, if it has none.
@@ -83,9 +83,15 @@ def verify(
     ours = open_checkpoint(checkpoint, config)
     theirs = None if against is None else open_checkpoint(against)
     problems = ours.problems()
+    # GGUF's scales lie among its codes, and show only in the values.
+    faulty = {owner_of(problem.name) for problem in problems}
+    listed = ours.scheme.listed.keys() - faulty
+    in_blocks = {spec.name: spec for spec in ours.specs if owner_of(spec.name) in listed}
     with progress_bar("Checking", sum(tensor.nbytes for tensor in ours.tensors.values())) as bar:
         for name, tensor in ours.tensors.items():
             problems += _value_problems(name, tensor)
+            if name in in_blocks and not _has_finite_values(ours, in_blocks[name]):
+                problems.append(Problem("non-finite", name, "holds NaN or infinity"))
             bar.update(tensor.nbytes)
     if theirs is None:
         return Verification(len(ours.tensors), problems, None, [])
@@ -120,6 +126,11 @@ def _value_problems(name: str, tensor: Pieces) -> Iterator[Problem]:
         yield Problem("non-finite", name, "holds NaN or infinity")
     if not agree:
         yield Problem("differs", name, "is not the same on all ranks")
+
+
+def _has_finite_values(checkpoint: Checkpoint, spec: TensorSpec) -> bool:
+    all_bands = bands(range(spec.shape[0]), spec.shape, checkpoint.format_of(spec.name).tile[0])
+    return all(is_finite(ops.dequantize(checkpoint.read(spec, rows), torch.float32)) for rows in all_bands)
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:

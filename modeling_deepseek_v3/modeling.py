@@ -18,6 +18,7 @@ from .configuration import DeepseekV3Config
 from .generation.mixin import DeepseekV3GenerationMixin
 from .layers.attention import registered_attention
 from .layers.decoder import DeepseekV3DecoderLayer
+from .layers.embedding import Embedding
 from .layers.linear import Linear
 from .layers.mask import is_causal, is_continuous_batch, may_pack, positions_and_mask
 from .layers.norm import DeepseekV3RMSNorm
@@ -44,7 +45,7 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
     def __init__(self, config: DeepseekV3Config) -> None:
         config.check()
         super().__init__(config)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
         self.layers = nn.ModuleList(DeepseekV3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self.norm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = DeepseekV3RotaryEmbedding(config)

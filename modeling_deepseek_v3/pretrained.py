@@ -1,5 +1,6 @@
 """The base class of every head: Transformers' interface, each part of which is passed to the package that does it."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
@@ -144,10 +145,34 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
         """Append a new, randomly initialized MTP layer that shares the model's embedding and head."""
         return mtp.add(self)
 
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
-        """Resizes the tables of the MTP layers too."""
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """A packed matrix counts as its values, and not as the bytes or words that hold them."""
+        count = super().num_parameters(only_trainable, exclude_embeddings)
+        packed: dict[Tensor, Any] = {}
+        for module in () if only_trainable else self.modules():
+            if packed_keys(module):
+                packed.setdefault(module.weight, module)  # a tied head's is the embedding's
+        counted = (
+            module for module in packed.values() if not (exclude_embeddings and isinstance(module, nn.Embedding))
+        )
+        return count + sum(math.prod(module.operand().shape) - module.weight.numel() for module in counted)
+
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().tie_weights(*args, **kwargs)
+        head = self.get_output_embeddings()
+        if isinstance(head, Linear) and head.weight is (table := self.get_input_embeddings()).weight:
+            head.share(table)  # Transformers gave it the tensor, but not its format
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> nn.Embedding:
+        """Resizes the tables of the MTP layers too. Packed tables become plain if their size changes."""
         self._refuse_if_distributed("resize_token_embeddings", "resize and save in one process")
-        return mtp.resize_tables(self, partial(super().resize_token_embeddings, *args, **kwargs))
+        rows = len(self.get_input_embeddings().weight)
+        if new_num_tokens not in (None, rows) or rows % (pad_to_multiple_of or 1):
+            mtp.expand_tables(self)
+        resize = partial(super().resize_token_embeddings, new_num_tokens, pad_to_multiple_of, mean_resizing)
+        return mtp.resize_tables(self, resize)
 
     def add_adapter(self, *args: Any, **kwargs: Any) -> Any:
         self._refuse_if_distributed("add_adapter", "use get_peft_model")

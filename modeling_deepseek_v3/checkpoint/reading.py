@@ -44,6 +44,11 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        row_bytes, count = self.nbytes // self.shape[0], stop - start
+        offset = self.offset + start * row_bytes
+        return self._replace(offset=offset, nbytes=count * row_bytes, shape=(count, *self.shape[1:]))
+
     def map(self) -> "torch.Tensor":
         """The tensor as a view of its file. Nothing is read until it is used."""
         import torch

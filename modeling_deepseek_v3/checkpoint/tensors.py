@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ..architecture import Architecture
@@ -24,9 +24,11 @@ DTYPES = {
 }
 
 Component = Literal["embedding", "attention", "dense", "router", "shared_experts", "routed_experts", "norm", "head"]
-# Only a "projection" may be packed, and a "scale" is any further part of one. The last two are not parameters.
+# A config can pack only a "projection", and a "scale" is any further part of one. The last two are not parameters.
 Kind = Literal["projection", "parameter", "scale", "router_bias"]
 
+# Smaller bands spend their time in Python, and larger ones fall out of the processor's cache.
+_BAND_ELEMENTS = 2**22
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
@@ -56,6 +58,12 @@ def dtype_of(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def bands(rows: range, shape: tuple[int, ...], unit: int, shrink: int = 1) -> Iterator[range]:
+    """`rows` of a tensor of this shape, in runs that are a multiple of `unit` high."""
+    step = max(1, _BAND_ELEMENTS // (math.prod(shape[1:]) * unit * shrink)) * unit
+    return (rows[top : top + step] for top in range(0, len(rows), step))
+
+
 def is_projection(module: str) -> bool:
     """Whether a module's matrix is of the kind "projection", by its name alone."""
     return module.endswith(("_proj", "_proj_with_mqa")) and not module.endswith(".eh_proj")
@@ -68,6 +76,18 @@ def expected_tensors(
     for name, shape, component, kind in _model(architecture):
         spec = TensorSpec(name, shape, "float32" if kind == "router_bias" else dtype, component, kind)
         yield from stored_as(spec, format_of(owner_of(name))) if format_of and kind == "projection" else [spec]
+
+
+def as_held(
+    specs: Iterable[TensorSpec], formats: Mapping[str, Format], stored: Mapping[str, Any]
+) -> Iterator[TensorSpec]:
+    """What a model holds for these plain tensors: each module's matrix in its format, and an FP32 router as FP32."""
+    for spec in specs:
+        if spec.component == "router" and spec.dtype != "float64" and dtype_of(stored[spec.name]) == "float32":
+            yield spec._replace(dtype="float32")
+        else:
+            format = formats.get(owner_of(spec.name)) if len(spec.shape) == 2 else None
+            yield from stored_as(spec, format) if format else [spec]
 
 
 def stored_as(spec: TensorSpec, format: Format) -> list[TensorSpec]:

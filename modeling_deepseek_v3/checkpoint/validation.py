@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 from ..architecture import Architecture
 from ..errors import CheckpointError, UnsupportedError
 from ..formats import FLOAT_DTYPES, PLAIN, UNDECLARED, Format, Part, Scheme
-from .tensors import TensorSpec, dtype_of, layer_of, owner_of
+from .tensors import TensorSpec, dtype_of, is_projection, layer_of, owner_of
 
 _PROBLEMS_SHOWN = 3
 _ABSENT = Part("", (), "")
@@ -48,10 +48,17 @@ def with_stored_mtp(architecture: Architecture, names: Iterable[str]) -> Archite
     return replace(architecture, num_nextn_predict_layers=depth)
 
 
+def may_be_packed(module: str, stated: Scheme) -> bool:
+    return is_projection(module) or module in stated.listed
+
+
 def stored_format(module: str, stored: Mapping[str, Described], stated: Scheme) -> Format:
     """That of a module's matrix. The files decide, since a config may be stale; it tells only what they cannot."""
+    listed = stated.listed.get(module)
+    if listed and all(f"{module}.{key}" in stored for key in listed.keys) and _may_begin(listed, module, stored):
+        return listed
     for claimed in (stated.format_of(module), *stated.formats, *UNDECLARED):
-        if claimed.is_packed and dtype_of(stored.get(f"{module}.{claimed.keys[0]}", _ABSENT)) in _first_dtypes(claimed):
+        if claimed.is_packed and _may_begin(claimed, module, stored):
             *fuller, barest = stated.variants(claimed)
             return next((one for one in fuller if all(f"{module}.{key}" in stored for key in one.keys)), barest)
     return PLAIN
@@ -62,7 +69,8 @@ def find_problems(expected: Iterable[TensorSpec], stored: Mapping[str, Described
     known, plain, absent = set[str](), set[str](), set[str]()
     for spec in expected:
         module = owner_of(spec.name)
-        format = stored_format(module, stored, stated) if spec.kind == "projection" else PLAIN
+        is_candidate = spec.kind == "projection" or (len(spec.shape) == 2 and module in stated.listed)
+        format = stored_format(module, stored, stated) if is_candidate else PLAIN
         if not format.is_packed:
             parts = {spec.name: Part("", spec.shape, spec.dtype, FLOAT_DTYPES)}
             (plain if spec.name in stored else absent).add(spec.name)
@@ -109,6 +117,10 @@ def refuse(problems: Iterable[Problem], source: object) -> None:
     if found := list(problems):
         more = f"; and {len(found) - _PROBLEMS_SHOWN} more" if len(found) > _PROBLEMS_SHOWN else ""
         raise CheckpointError(f"{source}: {'; '.join(map(str, found[:_PROBLEMS_SHOWN]))}{more}")
+
+
+def _may_begin(format: Format, module: str, stored: Mapping[str, Described]) -> bool:
+    return dtype_of(stored.get(f"{module}.{format.keys[0]}", _ABSENT)) in _first_dtypes(format)
 
 
 @cache

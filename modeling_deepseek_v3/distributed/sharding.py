@@ -14,7 +14,9 @@ from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from ..checkpoint.tensors import MTP_TABLES
 from ..errors import UnsupportedError
+from ..formats import Format
 from ..layers.linear import packed_keys
+from ..layers.matrix import format_of
 from ..layers.moe import DeepseekV3MoE
 from ..layers.mtp import SharedHead
 from .exchange import Exchange, ParallelMixture
@@ -74,15 +76,16 @@ class Sharding:
             self._hold(score)
         if (head := model.get_output_embeddings()) and head.weight is base.embed_tokens.weight:
             self._hold(base.embed_tokens)  # two FSDP2 units cannot share a parameter
-            head.weight = base.embed_tokens.weight
-            hold(head, [Slot(head, "weight")], self.mesh, differs_by_rank=False)
+            if not packed_keys(head):
+                head.weight = base.embed_tokens.weight
+                hold(head, [Slot(head, "weight")], self.mesh, differs_by_rank=False)
         for unit in self._outer_units():
             if _held_slots(unit):
                 self._shard(unit)
             self._hold(unit)
         self._hold(base.rotary_emb)
         # The root is the base model, since peft calls the outer model's `forward` without running its hooks.
-        self._shard(base)
+        self._shard(base, _held_slots(base))  # a packed embedding stays whole, for the head and MTP to use
         _CAN_RECORD_REGISTRY[base] = base._can_record_outputs  # it goes by class, which FSDP2 has changed
 
     def hold_new_parameters(self) -> None:
@@ -137,11 +140,11 @@ class Sharding:
         heads = [] if base is self.model else [child for child in self.model.children() if child is not base]
         return [base.embed_tokens, base.norm, *heads]
 
-    def _shard(self, unit: nn.Module) -> None:
+    def _shard(self, unit: nn.Module, slots: list[Slot] | None = None) -> None:
         """Hand a unit to FSDP2 on the meta device, because `fully_shard` would read every tensor whole."""
         if not self.shards_weights or isinstance(unit, Borrowed):
             return
-        slots = list(plain_slots(unit))
+        slots = list(plain_slots(unit)) if slots is None else slots
         wholes = [slot.get().detach() for slot in slots]
         for slot, whole in zip(slots, wholes, strict=True):
             slot.replace_data(whole.to("meta"))
@@ -167,6 +170,10 @@ class Borrowed(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         vars(self)["module"] = module
+
+    @property
+    def format(self) -> Format:
+        return format_of(vars(self)["module"])
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A checkpoint holds a copy."""

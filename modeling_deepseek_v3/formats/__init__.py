@@ -58,7 +58,7 @@ def require_scheme(entry: Entry | None) -> Scheme:
 
 def true_entry(formats: Mapping[str, Format], stated: Scheme) -> Entry | None:
     """A `quantization_config` that is true of projections in these formats. Other readers trust it blindly."""
-    packed = {format for format in formats.values() if format.is_packed}
+    packed = {format for format in formats.values() if format.is_packed and format.is_savable}
     if not packed:
         return None
     differing = [module for module, own in formats.items() if own not in stated.variants(stated.format_of(module))]

@@ -66,6 +66,16 @@ class Format(ABC):
         """A matrix can be cut at multiples of so many rows and columns."""
         return 1, 1
 
+    @property
+    def is_quantized(self) -> bool:
+        """A packed format that is not only arranges floats in another way, so nothing is gained by keeping it."""
+        return self.is_packed
+
+    @property
+    def decodes_on_host(self) -> bool:
+        """`values` leaves PyTorch, so a step that calls it cannot be captured."""
+        return False
+
     def fits(self, shape: Shape) -> bool:
         """Whether a matrix of this shape can be stored."""
         return all(length % unit == 0 for length, unit in zip(shape, self.tile, strict=False))

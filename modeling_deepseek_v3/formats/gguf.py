@@ -1,11 +1,13 @@
 """GGUF's types: each row is a run of blocks, which hold their own scales."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from .base import Format, Part, Shape
 from .coding import E2M1, Bits, Coded, Coding, Number
+from .scheme import Scheme
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -87,6 +89,10 @@ class GgufBlocks(Format):
     def tile(self) -> tuple[int, int]:
         return 1, self.block[0]
 
+    @property
+    def decodes_on_host(self) -> bool:
+        return not isinstance(self, Coded)
+
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
         return (Part("weight", (shape[0], shape[1] // self.block[0] * self.block[1]), "uint8"),)
 
@@ -108,6 +114,7 @@ class CodedGgufBlocks(Coded, GgufBlocks):
         return CODINGS[self.type]
 
 
+@cache
 def gguf_format(type: str) -> GgufBlocks:
     """That of a quantized type, by GGUF's name for it."""
     if (coding := CODINGS.get(type)) and coding.block:
@@ -115,6 +122,32 @@ def gguf_format(type: str) -> GgufBlocks:
     import gguf
 
     return GgufBlocks(type, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]])
+
+
+@cache
+def is_decodable(type: str) -> bool:
+    """The `gguf` package lists more types than it has decoders for."""
+    import gguf
+    import numpy
+
+    try:
+        gguf.dequantize(numpy.zeros((1, gguf_format(type).block[1]), numpy.uint8), gguf.GGMLQuantizationType[type])
+    except NotImplementedError:
+        return False
+    return True
+
+
+class GgufScheme(Scheme):
+    """No config states these formats: the file names the type of each tensor."""
+
+    is_savable = False
+
+    def __init__(self, listed: Mapping[str, Format]) -> None:
+        super().__init__()
+        self.listed = listed
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), (self.listed,)
 
 
 @dataclass(frozen=True)
@@ -135,6 +168,14 @@ class SplitUpProjection(Format):
     @property
     def tile(self) -> tuple[int, int]:
         return self.key_width + self.value_width, self.rank
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.key_format.is_packed or self.value_format.is_packed
+
+    @property
+    def decodes_on_host(self) -> bool:
+        return self.key_format.decodes_on_host or self.value_format.decodes_on_host
 
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
         heads = shape[0] // self.tile[0]

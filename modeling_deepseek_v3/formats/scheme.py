@@ -19,6 +19,8 @@ class Scheme:
     """This one leaves all plain. Each `quant_method` has a subclass, which refuses an entry that it cannot honour."""
 
     formats: tuple[Format, ...] = ()  # all that it names
+    listed: Mapping[str, Format] = {}  # by module, if the files name the formats; not only a projection's
+    is_savable = True  # else the dtypes of the files mean nothing to a published checkpoint
 
     def __init__(self, entry: Entry | None = None) -> None:
         self.entry = entry

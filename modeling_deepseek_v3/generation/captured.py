@@ -225,8 +225,8 @@ class CapturedDecodeMixin(PreTrainedModel, GenerationMixin):
         return True
 
     def _runs_on_kernels(self) -> bool:
-        device = self.device.type
-        has_kernels = device in CAPTURES and ops.backend(self.get_input_embeddings().weight) is not ops.reference
+        device, table = self.device.type, self.get_input_embeddings().weight
+        has_kernels = device in CAPTURES and ops.backend(table, self.dtype) is not ops.reference
         return has_kernels and not (torch.is_autocast_enabled(device) or self.config.output_attentions)
 
     def get_compiled_call(self, compile_config: Any) -> Callable[..., Any]:

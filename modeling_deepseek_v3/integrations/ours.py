@@ -7,13 +7,15 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ..checkpoint.gguf.config import ARCHITECTURE
+from ..checkpoint.gguf.finding import find_metadata
+from ..checkpoint.hub import hub_arguments
 from ..configuration import DeepseekV3Config, KimiK2Config
+from ..errors import DeepseekV3Error
 from ..layers.linear import packed_keys
 from ..training.routing import find_trunk
 
 CONFIGS = {config.model_type: config for config in (DeepseekV3Config, KimiK2Config)}
-
-HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 def model(*args: Any, **kwargs: Any) -> bool:
@@ -50,11 +52,23 @@ def file(*args: Any, **kwargs: Any) -> bool:
     return (model_type_in(path) or model_type_in(Path(str(path)).with_name("config.json"))) in tuple(CONFIGS)
 
 
+def gguf_file(cls: type, pretrained_model_name_or_path: Any = None, *_: Any, **options: Any) -> bool:
+    """A GGUF file that our config class reads, or that names our architecture."""
+    if not options.get("gguf_file") or options.get("tokenizer_type"):
+        return False
+    if issubclass(cls, DeepseekV3Config):
+        return True
+    try:
+        metadata = find_metadata(pretrained_model_name_or_path, options | {"force_download": False})
+    except (DeepseekV3Error, OSError, ValueError, TypeError):  # the library reports it
+        return False
+    return metadata.architecture == ARCHITECTURE
+
+
 def checkpoint(model_id: Any = None, *_: Any, **options: Any) -> bool:
     """A folder or a hub repository. Reading its config runs none of its code."""
-    hub = {name: options[name] for name in HUB_ARGUMENTS if name in options}
     try:
-        return PreTrainedConfig.get_config_dict(model_id, **hub)[0].get("model_type") in CONFIGS
+        return PreTrainedConfig.get_config_dict(model_id, **hub_arguments(options))[0].get("model_type") in CONFIGS
     except (OSError, ValueError):  # the library reports it
         return False
 

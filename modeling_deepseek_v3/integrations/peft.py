@@ -48,7 +48,7 @@ def inject(original: Original, tuner: Any, model: Any, adapter_name: str, *args:
         if was_collecting:
             gc.enable()
 
-    peft_packed.make_ia3_mergeable(model)
+    peft_packed.make_mergeable(model)
     peft_biases.start(model, adapter_name)
     if sharding:
         sharding.hold_new_parameters()
@@ -64,7 +64,7 @@ def expand_copies(original: Original, holder: Any, *args: Any, **kwargs: Any) ->
     original(holder, *args, **kwargs)
     for module in holder.modules():
         if module not in before and packed_keys(module):
-            peft_packed.expand(module, module.compute_dtype)
+            module.expand(module.compute_dtype)
 
 
 def refuse_to_merge(original: Original, tuner: Any) -> None:
@@ -84,6 +84,7 @@ def tensors_to_load(
 ) -> Tensors:
     given = _of_this_rank(model, state_dict) if ours.distributed_model(model) else state_dict
     given = peft_packed.with_plain_copies(model, peft_biases.take(model, adapter_name, given))
+    peft_packed.expand_overwritten(model, given)
     renamed = original(cls, model, config, adapter_name, given)
     # peft renames the LoRA tensors that have a place. It drops those that have none, with at most a warning.
     rest = {name.removeprefix(_PREFIX) for name in renamed.keys() & given} if issubclass(cls, peft.LoraModel) else set()

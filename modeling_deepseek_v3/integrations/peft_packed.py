@@ -4,13 +4,14 @@ import re
 from typing import Any
 
 import torch
-from peft.tuners import ia3
+from peft.tuners import ia3, lora
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor, nn
 
 from .. import ops
 from ..errors import UnsupportedError
 from ..layers.linear import packed_keys
+from .patching import Original
 from .peft_targets import unwrapped
 
 # These call the base or copy it. The other methods compute with its matrix, and would take its codes for values.
@@ -29,7 +30,7 @@ class ExpandsToMerge:
             super().merge(safe_merge, adapter_names)  # type: ignore[misc]
             return
         self.packed_base = ops.Weight.of(base.format, [part.detach() for part in base.operand().parts])
-        expand(base, torch.float32)
+        base.expand(torch.float32)
         try:
             super().merge(safe_merge, adapter_names)  # type: ignore[misc]
         finally:
@@ -52,19 +53,18 @@ class Ia3Linear(ExpandsToMerge, ia3.Linear):
     pass
 
 
-def make_ia3_mergeable(model: Any) -> None:
-    """Unlike LoRA's, IA³'s config takes no class for its layers."""
+class LoraEmbedding(ExpandsToMerge, lora.Embedding):
+    pass
+
+
+_MERGEABLE = {ia3.Linear: Ia3Linear, lora.Embedding: LoraEmbedding}
+
+
+def make_mergeable(model: Any) -> None:
+    """Those of peft's own layers that lie on a packed base."""
     for layer in model.modules():
-        if type(layer) is ia3.Linear and packed_keys(layer.get_base_layer()):
-            layer.__class__ = Ia3Linear
-
-
-def expand(linear: Any, dtype: torch.dtype) -> None:
-    """Replace the packed matrix by its values."""
-    trains = linear.weight.requires_grad
-    with torch.no_grad():
-        linear.set_weight(ops.Weight(ops.dequantize(linear.operand(), dtype)))
-    linear.weight.requires_grad_(trains)
+        if type(layer) in _MERGEABLE and packed_keys(layer.get_base_layer()):
+            layer.__class__ = _MERGEABLE[type(layer)]
 
 
 def with_plain_copies(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -72,10 +72,24 @@ def with_plain_copies(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str,
     plain, names = dict(tensors), {_COPY.sub("", unwrapped(name)): name for name in tensors}
     for path, module in model.named_modules():
         stored = [names.get(f"{unwrapped(path)}.{key}", "") for key in packed_keys(module)]
-        if stored and all(name in plain for name in stored):
+        if stored and all(name in plain for name in stored) and plain[stored[0]].dtype == module.weight.dtype:
             packed = ops.Weight.of(module.format, [plain.pop(name) for name in stored])
             plain[stored[0]] = ops.dequantize(packed, module.compute_dtype)
     return plain
+
+
+def expand_overwritten(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """peft saves a plain table along with an adapter on it. A packed one must become plain to take those values."""
+    given = {unwrapped(name) for name in tensors if name.endswith(".base_layer.weight")}
+    module: Any
+    for path, module in model.named_modules():
+        if packed_keys(module) and f"{unwrapped(path)}.weight" in given:
+            module.expand(module.compute_dtype)
+
+
+def leave_table_out(original: Original, layer: nn.Module) -> bool:
+    """A packed table cannot have changed, and its bytes would mean nothing on another base."""
+    return False
 
 
 def refuse_to_compute_with_codes(config: Any, model: nn.Module) -> None:
@@ -87,9 +101,12 @@ def refuse_to_compute_with_codes(config: Any, model: nn.Module) -> None:
 
 
 def _reads_matrix(config: Any, path: str) -> bool:
-    """Trainable tokens and LoRA on a parameter do, though their methods otherwise leave a packed base alone."""
+    """Trainable tokens, LoRA on a parameter and DoRA on a table do, though their methods otherwise do not."""
+    is_embedding = path.rpartition(".")[2] == "embed_tokens"
     if config.peft_type == "TRAINABLE_TOKENS":
-        return bool(config.target_modules and check_target_module_exists(config, path))
+        return bool(check_target_module_exists(config, path)) if config.target_modules else is_embedding
     tables, parameters = getattr(config, "trainable_token_indices", None), getattr(config, "target_parameters", None)
-    is_table = isinstance(tables, dict) and path.endswith(tuple(tables))
+    if is_embedding and getattr(config, "use_dora", False) and check_target_module_exists(config, path):
+        return True
+    is_table = path.endswith(tuple(tables)) if isinstance(tables, dict) else bool(tables) and is_embedding
     return is_table or any(f".{path}.weight".endswith(f".{name}") for name in parameters or ())

@@ -34,6 +34,7 @@ _MODEL = "transformers:PreTrainedModel"
 _GENERATION = "transformers:GenerationMixin"
 _TUNERS = "peft.tuners.tuners_utils"
 _CONVERSION = "peft.utils.transformers_weight_conversion"
+_FILES = "peft.utils.save_and_load"
 _TRL_TRAINERS = ("SFT", "DPO", "GRPO", "RLOO", "KTO", "Reward", "Distillation")
 
 TABLE: dict[str, list[Use]] = {
@@ -57,6 +58,10 @@ TABLE: dict[str, list[Use]] = {
         Use(f"{_MODEL}._initialize_weights._is_hf_initialized"),
         Patch("transformers:PreTrainedConfig._dict_from_json_file", "transformers.read", ours.file, optional=True),
         Patch("transformers:GenerationConfig._dict_from_json_file", "transformers.read", ours.file, optional=True),
+    ],
+    "GGUF": [
+        Patch("transformers:PreTrainedConfig.get_config_dict", "gguf.config_fields", ours.gguf_file),
+        Patch("transformers:AutoTokenizer.from_pretrained", "gguf.tokenizer", ours.gguf_file),
     ],
     "placement": [
         Use("accelerate.hooks:add_hook_to_module._hf_hook"),
@@ -98,12 +103,13 @@ TABLE: dict[str, list[Use]] = {
         Patch(f"{_TUNERS}:BaseTuner._check_merge_allowed", "peft.refuse_to_merge", ours.sharded_model),
         Patch(f"{_CONVERSION}:convert_peft_adapter_state_dict_for_transformers", "peft.split_experts"),
         Patch(f"{_TUNERS}:BaseTuner._remap_adapter_state_dict_for_load", "peft.tensors_to_load"),
+        Patch(f"{_FILES}:has_valid_embedding_base_layer", "peft_packed.leave_table_out", ours.packed_weight),
         Patch("peft.utils.hotswap:hotswap_adapter_from_state_dict", "peft.hotswap"),
         Patch(f"{_TUNERS}:BaseTuner._get_adapter_state_dict", "peft.tensors_to_save"),
         Patch("peft.peft_model:get_peft_model_state_dict", "peft.tensors_of_all_ranks", ours.distributed_model),
         Patch("peft.peft_model:PeftModel.save_pretrained", "peft.save_from_rank_0", ours.distributed_model),
         Patch(
-            "peft.utils.save_and_load:_filter_state_dict_for_adapter_name",
+            f"{_FILES}:_filter_state_dict_for_adapter_name",
             "peft.without_other_adapters",
             needs=(f"{_TUNERS}:_get_tuner_state_dict_key_prefixes", f"{_TUNERS}:_is_key_under_prefixes"),
             optional=True,
@@ -122,6 +128,7 @@ TABLE: dict[str, list[Use]] = {
     ],
     "TRL": [
         Patch("trl.trainer.utils:create_model_from_path", "trl.load", ours.checkpoint),
+        Patch("trl.trainer.utils:add_fused_lm_head", "trl.expand_head", ours.packed_weight),
         *(
             Patch(f"trl.trainer.{kind.lower()}_trainer:{kind}Trainer.__init__", "trl.start", ours.job, optional=True)
             for kind in _TRL_TRAINERS

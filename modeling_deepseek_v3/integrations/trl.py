@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM
 
+from ..layers.linear import packed_keys
 from . import require
 from .patching import Original
 
@@ -21,6 +22,13 @@ def start(original: Original, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
     finally:
         _is_for_adapter.reset(token)
+
+
+def expand_head(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    """TRL's losses multiply by the head's `weight` themselves."""
+    if packed_keys(head := model.get_output_embeddings()):
+        head.expand(head.compute_dtype)
+    original(model, *args, **kwargs)
 
 
 def load(original: Original, model_id: str, architecture: Any = None, **kwargs: Any) -> Any:

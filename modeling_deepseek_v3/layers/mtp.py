@@ -9,6 +9,7 @@ from transformers.cache_utils import Cache
 from ..configuration import DeepseekV3Config
 from ..ops import KeyMask
 from .decoder import DeepseekV3DecoderLayer
+from .embedding import Embedding
 from .fusion import project
 from .linear import Linear
 from .norm import DeepseekV3RMSNorm
@@ -26,7 +27,7 @@ class MtpLayer(DeepseekV3DecoderLayer):
 
     def __init__(self, config: DeepseekV3Config, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
         self.enorm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.hnorm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size)

@@ -16,7 +16,8 @@ _DECORATORS = ("transformers.", rollback.__name__)
 
 def has_original_code(cls: type[nn.Module]) -> bool:
     """Judged by where the code was written, so that a patch from before our import shows too."""
-    inherited = nn.Linear.forward if issubclass(cls, nn.Linear) else cls.forward  # which ours only stands in for
+    base = nn.Linear if issubclass(cls, nn.Linear) else nn.Embedding if issubclass(cls, nn.Embedding) else cls
+    inherited = base.forward  # which ours only stands in for
     return _are_original(cls, cls.forward, inherited, cls.__call__, cls._call_impl)
 
 

@@ -68,6 +68,7 @@ def assign(
     A tensor goes to its device before it is converted. On "disk", a matrix stays as it is stored.
     """
     missing = set()
+    module: Any
     for path, module in root.named_modules(prefix=prefix):
         slots: dict[str, Any] = module._parameters | module._buffers
         keys = [key for key in slots if slots[key] is not None and key not in module._non_persistent_buffers_set]
@@ -77,7 +78,8 @@ def assign(
         device, absent = None if home is None else torch_device(home), set()
         for key in keys:
             name = f"{path}.{key}" if path else key
-            if isinstance(module, Linear) and key == "weight" and (is_projection(path) or name in tensors):
+            is_matrix = isinstance(module, Linear) or path in precision.stated.listed
+            if is_matrix and key == "weight" and (is_projection(path) or name in tensors):
                 weight = precision.read(path, tensors, module.compute_dtype, device)
                 is_cast = not weight.format.is_packed and home != "disk"
                 module.set_weight(ops.Weight(weight.data.to(module.compute_dtype)) if is_cast else weight)

@@ -15,7 +15,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from ..auto_map import at_repository
 from ..checkpoint.reading import read_shards
-from ..checkpoint.tensors import EMBEDDING, TensorSpec, dtype_of, expected_tensors, layer_of, owner_of
+from ..checkpoint.tensors import EMBEDDING, TensorSpec, as_held, dtype_of, expected_tensors, layer_of, owner_of
 from ..checkpoint.validation import as_published, is_unused, refuse_unfit, with_stored_mtp
 from ..errors import CheckpointError, ConfigError, DeepseekV3Error, PlacementError, UnsupportedError
 from ..formats import Format, Scheme, true_entry
@@ -42,17 +42,18 @@ class _GivenTensor(NamedTuple):
 
 class Loader:
     def __init__(self, plan: LoadPlan) -> None:
-        self.plan, self.source = plan, plan.source or "state_dict"
+        self.plan, self.source = plan, plan.gguf.model.paths[0] if plan.gguf else plan.source or "state_dict"
         self.has_filled = False
         self.placement: Placement | None = None
 
     def run(self, from_pretrained: Callable[..., Any], *args: Any) -> Any:
         """`from_pretrained` is Transformers' own, which comes back to `fill`."""
         plan, token = self.plan, current.set(self)
+        source = None if plan.gguf else plan.source
         places_itself = (plan.placement or plan.ranks) and torch.get_default_device().type != "cpu"
         try:
             with torch.device("cpu") if places_itself else nullcontext():
-                loaded = from_pretrained(plan.source, *args, config=plan.config, **plan.arguments)
+                loaded = from_pretrained(source, *args, config=plan.config, **plan.arguments)
         finally:
             current.reset(token)
         if not self.has_filled:
@@ -69,6 +70,8 @@ class Loader:
             plan.ranks.finish(model)
         elif plan.precision is None:
             _keep_activations_exact(model)
+        if plan.gguf and plan.gguf.adapter:
+            model.load_adapter(**plan.gguf.adapter)
         return loaded
 
     def fill(self, model: Any, state_dict: Any, files: Any, settings: Any) -> tuple[LoadStateDictInfo, Any]:
@@ -77,8 +80,11 @@ class Loader:
         origin = settings.pretrained_model_name_or_path  # the base model, where the source is an adapter
         if origin is not None and not Path(origin).exists() and hasattr(model.config, "auto_map"):
             model.config.auto_map = at_repository(model.config.auto_map, origin)
-        if state_dict is None:
-            found: Mapping[str, Any] = read_shards(files, origin)
+        if gguf := self.plan.gguf:
+            found: Mapping[str, Any] = gguf.model.tensors
+            model.name_or_path = model.config.name_or_path = gguf.origin
+        elif state_dict is None:
+            found = read_shards(files, origin)
         else:
             found = {name: _GivenTensor(x, tuple(x.shape), dtype_of(x)) for name, x in state_dict.items()}
         stored = as_published(self.plan.renamed(found))
@@ -102,23 +108,25 @@ class Loader:
         architecture = model.config.architecture
         specs = list(expected_tensors(architecture))
         stored = select_tensors(model, specs, stored, precision.stated, settings, self.source)
-        formats = {module: precision.stored_format(module, stored) for module in _projections(specs)}
+        matrices = (*_projections(specs), *precision.stated.listed)
+        formats = {module: precision.stored_format(module, stored) for module in matrices}
         held = {module: precision.held_format(module, format) for module, format in formats.items()}
         refuse_unfit(specs, held)
-        if entry := true_entry(held, precision.stated):
+        if entry := true_entry({module: held[module] for module in _projections(specs)}, precision.stated):
             model.config.quantization_config = entry
 
         tensors = {name: tensor.map() for name, tensor in stored.items()}
         if settings.disable_mmap:
             tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-        model._precision, model._unusually_stored = precision, _unusual_dtypes(specs, formats, tensors)
+        model._precision = precision
+        model._unusually_stored = _unusual_dtypes(specs, formats, tensors) if precision.stated.is_savable else {}
         model.dormant_mtp = {name: tensors.pop(name) for name in _mtp_names(model, tensors)}
 
         prefix = "model" if model.base_model is model else ""
         if self.plan.ranks:
             return self.plan.ranks.fill(model, prefix, lambda root, path: assign(root, path, tensors, precision))
         if request := self.plan.placement:
-            parts = expected_tensors(architecture, held.__getitem__, dtype_of(model))
+            parts = as_held(expected_tensors(architecture, dtype=dtype_of(model)), held, stored)
             self.placement = request.plan(model, {part.name: part.nbytes for part in parts}, head_tensors(model))
             if precision.wanted and "disk" in self.placement.usage:
                 raise PlacementError(

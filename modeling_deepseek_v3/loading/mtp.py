@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import ops
 from ..checkpoint.tensors import MTP_TABLES, is_projection, layer_of, owner_of
 from ..errors import UnsupportedError
+from ..layers.linear import packed_keys
+from ..layers.matrix import format_of
 from ..layers.mtp import MtpLayer
 from ..placement.split import place_layer
 from .assigning import assign
@@ -35,10 +38,27 @@ def add(model: Any) -> MtpLayer:
         layer = MtpLayer(config, config.num_hidden_layers + depth)
     layer.apply(model._initialize_weights).to(model.dtype)
     for name, table in _trunk_tables(model).items():
-        layer.get_submodule(name).weight = table
+        own: Any = layer.get_submodule(name)
+        own.share(table)
     _append(model, layer)
     model.config.num_nextn_predict_layers = depth + 1
     return layer
+
+
+def expand_tables(model: Any) -> None:
+    """Make every embedding and head plain, each of those that were tied once. They train if the final norm does."""
+    modules = [*_trunk_tables(model).values()]
+    modules += [layer.get_submodule(name) for layer in _awake_layers(model) for name in MTP_TABLES]
+    packed, firsts = [(module, module.weight) for module in modules if packed_keys(module)], dict[Tensor, Any]()
+    for module, codes in packed:
+        if (first := firsts.setdefault(codes, module)) is module:
+            module.expand(model.dtype)
+            module.weight.requires_grad_(model.base_model.norm.weight.requires_grad)
+        else:
+            module.share(first)
+    for path in (f"model.layers.{index}.{name}" for index in _dormant_layers(model) for name in MTP_TABLES):
+        if (table := model._precision.read(path, model.dormant_mtp, model.dtype)).format.is_packed:
+            model.dormant_mtp[f"{path}.weight"] = ops.dequantize(table, model.dtype)
 
 
 def resize_tables(model: Any, resize_trunk: Callable[[], nn.Embedding]) -> nn.Embedding:
@@ -46,9 +66,9 @@ def resize_tables(model: Any, resize_trunk: Callable[[], nn.Embedding]) -> nn.Em
     tables: list[tuple[Any, str]] = [
         (one.get_submodule(name), name) for one in _awake_layers(model) for name in MTP_TABLES
     ]
-    shares = [own.weight is _trunk_tables(model).get(name) for own, name in tables]
+    shares = [own.weight is getattr(_trunk_tables(model).get(name), "weight", None) for own, name in tables]
     embedding = resize_trunk()
-    trunks = dict.fromkeys(MTP_TABLES, embedding.weight) | _trunk_tables(model)
+    trunks = {name: _trunk_tables(model).get(name, embedding).weight for name in MTP_TABLES}
     for (own, name), is_shared in zip(tables, shares, strict=True):
         trains = own.weight.requires_grad
         own.weight = trunks[name] if is_shared else nn.Parameter(_resized(own.weight, trunks[name]), trains)
@@ -83,8 +103,9 @@ def _stored_layer(model: Any, index: int) -> MtpLayer:
     assign(layer, f"model.layers.{index}", tensors, model._precision)
     for name, table in _trunk_tables(model).items():
         own: Any = layer.get_submodule(name)
-        if torch.equal(own.weight, (table.full_tensor() if hasattr(table, "full_tensor") else table).cpu()):
-            own.weight = table
+        whole = table.weight.full_tensor() if hasattr(table.weight, "full_tensor") else table.weight
+        if own.format == format_of(table) and torch.equal(own.weight, whole.cpu()):
+            own.share(table)
     return layer
 
 
@@ -110,7 +131,7 @@ def _dormant_layers(model: Any) -> list[int]:
 
 def _trunk_tables(model: Any) -> dict[str, Any]:
     modules = zip(MTP_TABLES, (model.get_input_embeddings(), model.get_output_embeddings()), strict=True)
-    return {name: module.weight for name, module in modules if module is not None}
+    return {name: module for name, module in modules if module is not None}
 
 
 @torch.no_grad()

@@ -14,12 +14,13 @@ from transformers.utils import cached_file
 
 from .. import integrations
 from ..checkpoint.folder import read_json, refuse_interrupted
+from ..checkpoint.hub import hub_arguments
 from ..configuration import DeepseekV3Config, as_dict
 from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, UnsupportedError
 from ..formats import modelopt
-from ..integrations.ours import HUB_ARGUMENTS
 from ..placement.request import Request
+from .gguf_source import GgufSource
 from .precision import Precision
 
 # The config may have these attributes, but as arguments they are for `from_pretrained` itself.
@@ -38,25 +39,30 @@ class LoadPlan:
     key_mapping: Mapping[str, str]
     overrides: Mapping[str, Any]  # the config's fields among the arguments
     arguments: Mapping[str, Any]  # those left to Transformers, which finds the files and builds the model
+    gguf: GgufSource | None = None
 
     @classmethod
     def read(cls, config_class: type[DeepseekV3Config], source: Any, given: Mapping[str, Any]) -> Self:
         integrations.require("loading")
         arguments = dict(given)
-        if arguments.get("gguf_file"):
-            raise UnsupportedError("gguf_file is not supported: only safetensors files are read")
-        if source is not None:
+        if gguf := GgufSource.take(source, arguments):
+            gguf.supply_configs(config_class, arguments)
+        elif source is not None:
             refuse_interrupted(Path(source, arguments.get("subfolder") or ""))
+        before = dict(arguments)
         config = _take_config(config_class, source, arguments)
-        overrides = {name: value for name, value in given.items() if name not in arguments and name != "config"}
+        overrides = {name: value for name, value in before.items() if name not in arguments and name != "config"}
         if (file := getattr(config, "transformers_weights", None) or "").endswith(".bin"):
             raise CheckpointError(f"transformers_weights names {file}, a pickle; only safetensors files are read")
 
-        if source is not None and not config.quantization:
+        if source is not None and not (gguf or config.quantization):
             _read_side_file(config, source, arguments)
 
         ranks, placement = Ranks.take(arguments), None
-        precision = Precision.choose(config.quantization, as_dict(arguments.get("quantization_config")))
+        wanted = as_dict(arguments.get("quantization_config"))
+        precision = (
+            Precision.for_gguf(gguf.model.scheme, wanted) if gguf else Precision.choose(config.quantization, wanted)
+        )
         if precision:
             # Transformers' own quantizers and device maps would replace our modules, or copy the weights.
             config.__dict__.pop("quantization_config", None)
@@ -71,9 +77,8 @@ class LoadPlan:
 
         arguments |= {"use_safetensors": True, "trust_remote_code": False}  # never unpickle, or run a custom_generate
         arguments.setdefault("use_kernels", False)  # the hub has none for our modules, and looking visits them all
-        return cls(
-            source, config, precision, placement, ranks, arguments.get("key_mapping") or {}, overrides, arguments
-        )
+        key_mapping = arguments.get("key_mapping") or {}
+        return cls(source, config, precision, placement, ranks, key_mapping, overrides, arguments, gguf)
 
     def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """As in Transformers, each rule of `key_mapping` applies to what the rules before it gave."""
@@ -95,7 +100,7 @@ def _take_config(config_class: type[DeepseekV3Config], source: Any, arguments: d
     elif isinstance(config, PreTrainedConfig):
         config = config_class.from_dict(config.to_dict(), attn_implementation=config._attn_implementation)
     else:
-        hub = {name: arguments[name] for name in HUB_ARGUMENTS if name in arguments}
+        hub = hub_arguments(arguments)
         _, base_model, _ = maybe_load_adapters(source, hub, **arguments.get("adapter_kwargs") or {})
         config = config_class.from_pretrained(config or base_model, **hub)
     for name in [name for name in arguments if hasattr(config, name) and name not in _LOADING_ARGUMENTS]:
@@ -104,7 +109,7 @@ def _take_config(config_class: type[DeepseekV3Config], source: Any, arguments: d
 
 
 def _read_side_file(config: DeepseekV3Config, source: Any, arguments: Mapping[str, Any]) -> None:
-    hub = {name: arguments[name] for name in HUB_ARGUMENTS if name in arguments}
+    hub = hub_arguments(arguments)
     _, base_model, _ = maybe_load_adapters(source, hub, **arguments.get("adapter_kwargs") or {})
     with suppress(OSError):  # seldom there
         path = cached_file(base_model, modelopt.SIDE_FILE, **hub)

@@ -1,7 +1,7 @@
 """How a checkpoint's projections are stored, and how the caller wants them held."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import ops
 from ..checkpoint.tensors import is_projection
-from ..checkpoint.validation import Described, stored_format
+from ..checkpoint.validation import Described, may_be_packed, stored_format
 from ..errors import ConfigError, UnsupportedError
 from ..formats import PLAIN, Entry, Format, Scheme, read_scheme
 
@@ -36,12 +36,23 @@ class Precision:
             raise UnsupportedError("quantization_config names another method than the checkpoint's: convert it first")
         return cls(stated, wanted if wanted_entry else None) if stated and wanted else None
 
+    @classmethod
+    def for_gguf(cls, stored: Scheme, wanted_entry: Entry | None) -> Self:
+        """Transformers' `GgufConfig` asks for nothing, unless it dequantizes."""
+        if wanted_entry and wanted_entry.get("quant_method") == "gguf" and not wanted_entry.get("dequantize"):
+            wanted_entry = None
+        if (precision := cls.choose(None, wanted_entry)) is None:
+            raise UnsupportedError("quantization_config names a method that cannot read gguf_file: convert it first")
+        return replace(precision, stated=stored)
+
     def stored_format(self, module: str, tensors: Mapping[str, Described]) -> Format:
-        return stored_format(module, tensors, self.stated) if is_projection(module) else PLAIN
+        return stored_format(module, tensors, self.stated) if may_be_packed(module, self.stated) else PLAIN
 
     def held_format(self, module: str, stored: Format) -> Format:
-        if self.wanted is None or not is_projection(module) or (self.keeps_packed and stored.is_packed):
-            return stored
+        if self.wanted is None or (self.keeps_packed and stored.is_packed):
+            return stored if stored.is_quantized else PLAIN
+        if not is_projection(module):
+            return PLAIN
         wanted = self.wanted.format_of(module)
         return self.stated.formats[0] if self.keeps_packed and wanted.is_packed else wanted
 

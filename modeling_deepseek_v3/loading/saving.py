@@ -15,13 +15,13 @@ from transformers.utils import logging
 from transformers.utils.hub import create_and_tag_model_card
 
 from ..checkpoint.folder import Output, published, write
-from ..checkpoint.shards import Entry
-from ..checkpoint.tensors import DTYPES, TensorSpec, dtype_of, is_projection, owner_of
+from ..checkpoint.tensors import DTYPES, LM_HEAD, dtype_of, is_projection, owner_of
 from ..checkpoint.validation import stored_format
 from ..errors import UnsupportedError
 from ..formats import true_entry
 from ..layers.linear import packed_keys
 from ..units import parse_bytes
+from .entries import entries_of
 from .mtp import dormant_as_held
 
 
@@ -43,10 +43,7 @@ def save_weights(
 
     def write_all(described: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> list[str]:
         _describe(model, described)
-        entries = [
-            Entry((TensorSpec(name, tuple(x.shape), dtype_of(x)),), lambda name=name: [fetch(name)])  # type: ignore[misc]
-            for name, x in described.items()
-        ]
+        entries = list(entries_of(model, described, fetch))
         output = published(entries, limit, variant=variant, metadata=metadata)
         for index in () if is_distributed else output.documents.values():
             index["metadata"]["total_parameters"] = model.num_parameters()  # which the hub shows
@@ -95,6 +92,8 @@ def upload(
 def _published_tensors(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     left_out = set(model._keys_to_ignore_on_save or ())
     for copy, original in model.all_tied_weights_keys.items():
+        if copy == LM_HEAD and not model.config.tie_word_embeddings:  # peft unties it when it merges into a table
+            continue
         if {copy, original} <= state_dict.keys() and _are_one(state_dict[copy], state_dict[original]):
             left_out.add(copy)
     prefix = "model." if model.base_model is model else ""

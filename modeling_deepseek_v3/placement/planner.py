@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ..architecture import Architecture
-from ..checkpoint.tensors import DTYPES, expected_tensors, owner_of
+from ..checkpoint.tensors import DTYPES, TensorSpec, expected_tensors, owner_of
 from ..errors import PlacementError
 from ..formats import FLOAT_DTYPES, require_scheme
 from ..units import format_bytes, parse_bytes
@@ -21,11 +21,16 @@ _MOST_EXPERTS = 250_000  # each is placed on its own; V3 has 14,848
 
 
 def plan_placement(
-    config: Any, max_memory: Mapping[Any, float | str], device_map: str = "auto", context: int | None = None
+    config: Any,
+    max_memory: Mapping[Any, float | str],
+    device_map: str = "auto",
+    context: int | None = None,
+    tensors: Iterable[TensorSpec] | None = None,
 ) -> Placement:
     """Where `from_pretrained` would put a model, with room for `context` cached tokens over the whole batch.
 
     `config` is a config object, or the contents of a config.json. The devices need not exist on this machine.
+    `tensors` are those that the model will hold, if its config cannot tell their formats.
     """
     fields = config if isinstance(config, Mapping) else config.to_dict()
     architecture = replace(Architecture.from_dict(fields), num_nextn_predict_layers=0)
@@ -35,7 +40,8 @@ def plan_placement(
     dtype = str(fields.get("dtype") or fields.get("torch_dtype") or "bfloat16").removeprefix("torch.")
     if dtype not in FLOAT_DTYPES:
         raise PlacementError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOAT_DTYPES)}")
-    tensors = expected_tensors(architecture, require_scheme(fields.get("quantization_config")).format_of, dtype)
+    if tensors is None:
+        tensors = expected_tensors(architecture, require_scheme(fields.get("quantization_config")).format_of, dtype)
     sizes = module_sizes((spec.name, spec.nbytes) for spec in tensors)
     return plan(sizes, read_limits(max_memory), Reserve.of(fields, DTYPES[dtype][1], context), device_map)
 

@@ -44,7 +44,7 @@ class Request:
         """For a model that has no weights yet. `held` has the bytes of a causal language model's tensors."""
         prefix, layers = "model." if model.base_model is model else "", model.config.num_hidden_layers
         trunk = {name: size for name, size in held.items() if name != LM_HEAD and (layer_of(name) or 0) < layers}
-        own = {name: tensor.nbytes for name, tensor in head.items() if name not in model.all_tied_weights_keys}
+        own = {name: held.get(name, x.nbytes) for name, x in head.items() if name not in model.all_tied_weights_keys}
         sizes = module_sizes((name.removeprefix(prefix), size) for name, size in (trunk | own).items())
         if isinstance(self.device_map, str):
             reserve = Reserve.of(vars(model.config), model.dtype.itemsize, self.context)

@@ -51,7 +51,7 @@ def test_a_plan_is_a_value_that_takes_what_is_ours_and_leaves_the_callers_argume
     assert given == before
 
 
-@pytest.mark.parametrize("argument", [{"context": 9}, {"gguf_file": "model.gguf"}, {"tp_size": 2}])
+@pytest.mark.parametrize("argument", [{"context": 9}, {"variant": "fp16", "gguf_file": "model.gguf"}, {"tp_size": 2}])
 def test_an_argument_that_would_have_no_effect_is_refused(fp8_folder, argument):
     with pytest.raises(UnsupportedError, match=next(iter(argument))):
         DeepseekV3ForCausalLM.from_pretrained(fp8_folder, **argument)

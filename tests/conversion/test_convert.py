@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from modeling_deepseek_v3.conversion import convert, opening, output, verify
+from modeling_deepseek_v3.conversion import convert, output, verify
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -22,7 +22,7 @@ ROUTER = "model.layers.1.mlp.gate.weight"
 @pytest.fixture(autouse=True)
 def short_bands(monkeypatch):
     """So that the tiny matrices, too, are converted in several bands."""
-    monkeypatch.setattr(opening, "_BAND_ELEMENTS", 1)
+    monkeypatch.setattr("modeling_deepseek_v3.checkpoint.tensors._BAND_ELEMENTS", 1)
 
 
 def rounded(tensors, dtype):

@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from modeling_deepseek_v3.conversion import convert, opening
+from modeling_deepseek_v3.conversion import convert
 from transformers import AutoModelForCausalLM
 
 from modeling_deepseek_v3 import CheckpointError, UnsupportedError
@@ -52,7 +52,7 @@ def trained(model, folder, **settings):
     ids=["per expert", "fused by stock", "DoRA and a saved head"],
 )
 def test_merged_logits_are_the_adapted_ones(fp32_folder, tmp_path, monkeypatch, load, settings):
-    monkeypatch.setattr(opening, "_BAND_ELEMENTS", 1)
+    monkeypatch.setattr("modeling_deepseek_v3.checkpoint.tensors._BAND_ELEMENTS", 1)
     adapted, ids = trained(load(fp32_folder), tmp_path / "adapter", **settings), token_ids(2, 16)
     out = convert(fp32_folder, tmp_path / "out", adapter=tmp_path / "adapter")
     with torch.no_grad():

@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from modeling_deepseek_v3.conversion import convert, opening, verify
+from modeling_deepseek_v3.conversion import convert, verify
 from modeling_deepseek_v3.conversion.encoding import is_finite
 
 from modeling_deepseek_v3 import UnsupportedError
@@ -61,7 +61,7 @@ def test_broken_shards_are_listed_and_the_others_still_checked(fp8_folder, tmp_p
 
 
 def test_the_largest_errors_come_first_with_their_sizes(fp8_folder, bf16_folder, monkeypatch):
-    monkeypatch.setattr(opening, "_BAND_ELEMENTS", 1)
+    monkeypatch.setattr("modeling_deepseek_v3.checkpoint.tensors._BAND_ELEMENTS", 1)
     ours, theirs = (dequantized(read_tensors(folder)) for folder in (fp8_folder, bf16_folder))
     errors = {name: error for name in ours if (error := relative_error(ours[name], theirs[name]))}
     report = verify(fp8_folder, bf16_folder)

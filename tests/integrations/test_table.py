@@ -18,6 +18,7 @@ import modeling_deepseek_v3
 from modeling_deepseek_v3 import DeepseekV3Error, integrations
 from modeling_deepseek_v3.integrations.patching import exists
 from modeling_deepseek_v3.integrations.table import TABLE, TESTED, Patch
+from tests.gguf_files.writing import write_gguf
 from tests.integrations.renaming import renamed
 from tests.support import token_ids
 from tests.training.adapting import adapted, logits
@@ -32,7 +33,7 @@ PATHS = [
     for path in (row.path, *getattr(row, "needs", ()))
 ]
 # Python fixes a dunder's name. The others also name something else, which a rename throughout would take along.
-SHARED_NAMES = ("__getitem__", "__init__", "lora_variants", "save_pretrained", "train", "update")
+SHARED_NAMES = ("__getitem__", "__init__", "from_pretrained", "lora_variants", "save_pretrained", "train", "update")
 
 
 def name_in(path):
@@ -82,9 +83,17 @@ def load_by_trl(case):
     )
 
 
+def load_gguf(case):
+    name, _ = write_gguf(case.scratch, ("Q8_0",), keys={} if case.is_ours else {"general.architecture": "llama"})
+    if case.is_ours:
+        return logits(type(case.model).from_pretrained(case.scratch, gguf_file=name), IDS)
+    return torch.tensor(transformers.AutoConfig.from_pretrained(case.scratch, gguf_file=name).vocab_size)
+
+
 USES = {
     "modeling": build,
     "loading": lambda case: logits(load(case.folder), IDS),
+    "GGUF": load_gguf,
     "placement": lambda case: logits(load(case.folder, device_map="cpu"), IDS),
     "generation": generate,
     "drafting": lambda case: generate(case, **{"use_mtp": True} if case.is_ours else {"prompt_lookup_num_tokens": 2}),
