@@ -1,14 +1,18 @@
 """Random operands on the card, at DeepSeek-V3's widths."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from modeling_deepseek_v3.formats import BlockFp8
+from modeling_deepseek_v3.formats import BlockFp8, Format
 from modeling_deepseek_v3.ops import KeyMask, LowRank, SwiGLU, Weight
+from tests.formats.samples import random_weight
 
 from . import Card
+
+_DRAWN_ROWS = 256
 
 
 class Widths(NamedTuple):
@@ -41,6 +45,23 @@ def weight(card: Card, rows: int, columns: int, fp8: bool = True, rank: int = 0,
 def feed_forward(card: Card, **options: int) -> SwiGLU:
     hidden, width = widths(card)[:2]
     return SwiGLU(*(weight(card, *shape, **options) for shape in [(width, hidden), (width, hidden), (hidden, width)]))
+
+
+def packed_weight(card: Card, format: Format, rows: int, columns: int) -> Weight:
+    """Of at least this shape. The host is slow to draw a whole one, so its rows repeat."""
+    rows, columns = (-(-length // unit) * unit for length, unit in zip((rows, columns), format.tile, strict=True))
+    drawn = random_weight(format, math.gcd(rows, _DRAWN_ROWS), columns).to(card.device)
+    parts = [
+        part.repeat([whole // some for whole, some in zip(declared.shape, part.shape, strict=True)])
+        for part, declared in zip(drawn.parts, format.parts((rows, columns)), strict=True)
+    ]
+    return Weight.of(format, parts)
+
+
+def packed_feed_forward(card: Card, format: Format) -> SwiGLU:
+    hidden, width = (max(length, *format.tile) for length in widths(card)[:2])
+    gate, up = (packed_weight(card, format, width, hidden) for _ in range(2))
+    return SwiGLU(gate, up, packed_weight(card, format, hidden, width))
 
 
 def choices(card: Card, tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:

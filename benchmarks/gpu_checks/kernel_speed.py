@@ -10,9 +10,21 @@ from torch import Tensor
 
 from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.generation.graphs import capture_cuda_graph
+from modeling_deepseek_v3.ops import SwiGLU, Weight
+from tests.formats.samples import FORMATS
 
 from . import Card, Row
-from ._operands import causal, choices, feed_forward, latent_history, normal, weight, widths
+from ._operands import (
+    causal,
+    choices,
+    feed_forward,
+    latent_history,
+    normal,
+    packed_feed_forward,
+    packed_weight,
+    weight,
+    widths,
+)
 
 TERA = 1e12
 _REPLAYS = 10
@@ -73,6 +85,34 @@ def check_experts(card: Card) -> Iterator[Row]:
     theirs = card.seconds(partial(_grouped_mm_experts, *inputs, gate_up, down))
     measured, beside = f"{ours * 1e3:.1f} ms, {theirs / ours:.2f}×", f"BF16 grouped_mm: {theirs * 1e3:.1f} ms"
     yield Row(f"V3 experts, {tokens:,} tokens", measured, beside, "2×", theirs >= 2 * ours)
+
+
+def check_packed_experts(card: Card) -> Iterator[Row]:
+    count, top_k = card.pick((256, 8), (2, 2))
+    for name, share in card.pick({"int4": 0.7, "Q4_K": 0}, {"int4": 0.7}).items():
+        expert = packed_feed_forward(card, FORMATS[name])
+        weights = {index: SwiGLU(*map(_copy, expert)) for index in range(count)}
+        for tokens in card.pick((1, 4, 16, 128), (1,)):
+            x, (indices, gates) = normal(card, tokens, expert.gate.shape[1]), choices(card, tokens, count, top_k)
+            time = seconds(card, partial(ops.experts, x, indices, gates, weights))
+            nbytes = len(indices.unique()) * sum(map(_bytes, expert))
+            yield _against_copying(card, f"V3 experts, {name}, {tokens} tokens", nbytes, time, share)
+
+
+def check_packed_linear(card: Card) -> Iterator[Row]:
+    """The matrix is larger than an H100's L2 cache in every format."""
+    for name in card.pick(list(FORMATS), ["Q4_0"]):
+        matrix = packed_weight(card, FORMATS[name], *card.pick((32768, 7168), (8, 32)))
+        time = seconds(card, partial(ops.linear, normal(card, 1, matrix.shape[1]), matrix))
+        yield _against_copying(card, f"{name} linear, 1 row", _bytes(matrix), time)
+
+
+def _copy(matrix: Weight) -> Weight:
+    return Weight.of(matrix.format, [part.clone() for part in matrix.parts])
+
+
+def _bytes(matrix: Weight) -> int:
+    return sum(part.nbytes for part in matrix.parts)
 
 
 def _grouped_mm_experts(x: Tensor, indices: Tensor, gates: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:

@@ -6,10 +6,22 @@ from dataclasses import replace
 import torch
 
 from modeling_deepseek_v3 import ops
-from modeling_deepseek_v3.ops import Routing, Slots, reference
+from modeling_deepseek_v3.formats.gguf import SplitUpProjection
+from modeling_deepseek_v3.ops import Routing, Slots, Weight, reference
+from tests.formats.samples import FORMATS
 
 from . import Card, Row, agreement
-from ._operands import causal, choices, feed_forward, latent_history, normal, weight, widths
+from ._operands import (
+    causal,
+    choices,
+    feed_forward,
+    latent_history,
+    normal,
+    packed_feed_forward,
+    packed_weight,
+    weight,
+    widths,
+)
 
 _ROUNDED = 1e-2  # a few roundings to BF16
 _QUANTIZED = 4e-2  # e4m3 keeps three bits, which leaves an error of 2.7% in each product of such activations
@@ -53,6 +65,43 @@ def check_grouped_gradients(card: Card) -> Iterator[Row]:
     yield agreement("input gradient through FP8 experts", actual, expected, _ROUNDED)
     expected = reference.grouped_outer(narrow.float(), x.float(), bounds, torch.float32)
     yield agreement("adapter gradients", kernels.grouped_outer(narrow, x, bounds, torch.float32), expected, 1e-4)
+
+
+def check_packed_formats(card: Card) -> Iterator[Row]:
+    """Every format under the two loops of decoding. Under all the loops they would take minutes to compile."""
+    for name in card.pick(list(FORMATS), ["Q4_0", "awq"]):
+        matrix = packed_weight(card, FORMATS[name], *card.pick((576, 7168), (8, 32)))
+        assert torch.equal(ops.dequantize(matrix, card.dtype), reference.dequantize(matrix, card.dtype)), name
+        inputs = [normal(card, rows, matrix.shape[1]) for rows in (1, 5)]
+        actual, expected = torch.cat([ops.linear(x, matrix) for x in inputs]), torch.cat(inputs).float()
+        yield agreement(f"linear, {name}", actual, reference.linear(expected, matrix), _ROUNDED)
+
+
+def check_packed_experts(card: Card) -> Iterator[Row]:
+    count, top_k = card.pick((4, 2), (2, 2))
+    for name in card.pick(["int4", "Q4_K", "awq"], ["int4"]):
+        weights = {index: packed_feed_forward(card, FORMATS[name]) for index in range(count)}
+        for tokens in card.pick((1, 24, 600), (2,)):
+            x, chosen = normal(card, tokens, weights[0].gate.shape[1]), choices(card, tokens, count, top_k)
+            actual, expected = ops.experts(x, *chosen, weights), reference.experts(x.float(), *chosen, weights)
+            yield agreement(f"experts, {name}, {tokens} tokens", actual, expected, _ROUNDED)
+        downs, bounds = {1: weights[1].down}, torch.tensor([0, 1, len(x)], device=card.device)
+        actual = ops.backend(x).grouped_linear(x, downs, bounds, True)
+        expected = reference.grouped_linear(x.float(), downs, bounds, True)
+        yield agreement(f"input gradient through {name} experts", actual, expected, _ROUNDED)
+
+
+def check_split_up_projection(card: Card) -> Iterator[Row]:
+    heads, keys, rank, plain, value = card.pick((16, 1500, 512, 128, 128), (1, 9, 32, 32, 16))
+    to_latent = packed_weight(card, FORMATS["Q5_0"], heads * rank, plain)
+    to_value = packed_weight(card, FORMATS[card.pick("Q4_K", "Q4_0")], heads * value, rank)
+    up = Weight(
+        to_latent.data, to_value.parts, SplitUpProjection(to_latent.format, to_value.format, plain, value, rank)
+    )
+    tensors = normal(card, 1, 1, heads, plain + 16), normal(card, 1, keys, rank), normal(card, 1, keys, 16)
+    mask = causal(card, 1, 1, keys)
+    expected = reference.absorbed_attention(*(x.float() for x in tensors), up, mask, 0.05)
+    yield agreement("decode, GGUF's kv_b_proj", ops.latent_attention(*tensors, up, mask, 0.05), expected, 2 * _ROUNDED)
 
 
 def check_routing(card: Card) -> Iterator[Row]:

@@ -124,6 +124,7 @@ ON_HOPPER = {
     "linear, 64 rows": lambda: linear(64, 7168, 16384),
     "linear, FP32": lambda: linear(4096, 7168, 16384, FP32),
     "experts, one token, adapted": lambda: experts(1, rank=8),
+    "experts, BF16, one token": lambda: experts(1, stored=BF16),
     "experts, BF16, 128 tokens": lambda: experts(128, stored=BF16),
     "routing, Kimi K2": lambda: route(4096, 7168, 384, Routing(8, 1, 1, 2, False, True, 2.8)),
     "decode, two queries": lambda: decode(1, 2, 16),
@@ -151,15 +152,19 @@ def stack_bytes(kernel, folder):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def assert_fits(kernel, card, folder):
+    assert kernel.metadata.shared <= CARDS[card].shared_memory, kernel.name
+    assert (kernel.metadata.tmem_size or 0) <= 512, f"{kernel.name} overflows Blackwell's tensor memory"
+    assert stack_bytes(kernel, folder) <= MOST_STACK_BYTES, kernel.name
+
+
 @pytest.mark.parametrize(("card", "name"), [*product(CARDS, ON_EVERY_CARD), *product(["H100"], ON_HOPPER)])
 def test_kernels_fit_the_card(card, name, tmp_path):
     kernels = compile_case(card, name)
     assert kernels
     for kernel in kernels:
         ptx = kernel.asm["ptx"]
-        assert kernel.metadata.shared <= CARDS[card].shared_memory, kernel.name
-        assert (kernel.metadata.tmem_size or 0) <= 512, f"{kernel.name} overflows Blackwell's tensor memory"
-        assert stack_bytes(kernel, tmp_path) <= MOST_STACK_BYTES, kernel.name
+        assert_fits(kernel, card, tmp_path)
         if kernel.name in PRODUCTS:
             assert "cp.async.cg" in ptx, f"{kernel.name} does not load ahead, 16 bytes at a time"
             assert card != "H100" or "large" not in name or "wgmma" in ptx, kernel.name

@@ -2,8 +2,9 @@
 
 from ..reference import add, quantize
 from .attention import absorbed_attention, expanded_attention
+from .dequantization import dequantize
 from .gradients import grouped_linear, grouped_outer, input_gradient
-from .matrices import dequantize
+from .matrices import can_capture
 from .norm import add_rms_norm, rms_norm
 from .projections import linear, swiglu
 from .rope import rope_and_store
@@ -14,6 +15,7 @@ __all__ = [
     "absorbed_attention",
     "add",
     "add_rms_norm",
+    "can_capture",
     "dequantize",
     "expanded_attention",
     "experts",

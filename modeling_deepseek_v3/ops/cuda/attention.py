@@ -8,11 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...formats.gguf import SplitUpProjection
 from .. import reference
 from ..operands import KeyMask, Weight
 from . import flash
+from .decoders import Matrix, locate
+from .dequantization import as_plain
 from .device import cdiv, gpu_of, launch, packed, padded
-from .matrices import Matrix, can_decode, matrix_of
+from .matrices import can_decode, halves_of, matrix_of
 from .products import tile_product
 
 _MOST_SPLITS = 128
@@ -30,6 +33,15 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+
+class HeadMap(NamedTuple):
+    """Rows start:stop of each head's share of a matrix, or their transpose."""
+
+    matrix: Matrix
+    start: int
+    stop: int
+    transposed: bool = False
 
 
 # The first that fits the card's shared memory is taken.
@@ -67,22 +79,39 @@ def absorbed_attention(
 ) -> Tensor:
     batch, queries, heads, width = query.shape
     rank, rotary = latents.shape[2], rope_keys.shape[2]
-    plain, per_head = width - rotary, len(up.data) // heads
+    plain = width - rotary
     tiles = _fit(_DECODE_TILES, query, queries * heads, (rank, rotary), (rank, rotary), rank)
-    if tiles is None or not can_decode([up]):
-        return reference.absorbed_attention(query, latents, rope_keys, up, mask, scale)
-    query, matrix = query.contiguous(), matrix_of(up)
+    if tiles is None:
+        return reference.absorbed_attention(query, latents, rope_keys, as_plain(up, torch.float32), mask, scale)
+    query, (to_latent, to_value) = query.contiguous(), _head_maps(up, heads, plain)
     tokens = query.view(-1, heads, width)
 
-    absorbed = _per_head(tokens, matrix, 0, plain, transposed=True)
+    absorbed = _per_head(tokens, *to_latent)
     for a, b, scaling, _ in up.adapters:
         to_key = b.unflatten(0, (heads, -1))[:, :plain]
         absorbed += torch.einsum("thn,hnk->thk", tokens[..., :plain].to(b.dtype), to_key) @ a * scaling
     mixed = _mix_latents(absorbed, query, packed(latents), packed(rope_keys), mask, scale, tiles)
-    out = _per_head(mixed, matrix, plain, per_head, transposed=False)
+    out = _per_head(mixed, *to_value)
     for a, b, scaling, _ in up.adapters:
         out += torch.einsum("thk,hvk->thv", mixed.to(a.dtype) @ a.T * scaling, b.unflatten(0, (heads, -1))[:, plain:])
     return out.unflatten(0, (batch, queries))
+
+
+def _head_maps(up: Weight, heads: int, plain: int) -> tuple[HeadMap, HeadMap]:
+    """The two halves of `kv_b_proj`: from a query to a latent, and from a latent to a value."""
+    per_head, rank = up.shape[0] // heads, up.shape[1]
+    if isinstance(up.format, SplitUpProjection):
+        keys, values = (_decodable(half) for half in halves_of(up))
+        return HeadMap(keys, 0, rank), HeadMap(values, 0, per_head - plain)
+    matrix = _decodable(up, plain, per_head)
+    return HeadMap(matrix, 0, plain, transposed=True), HeadMap(matrix, plain, per_head)
+
+
+def _decodable(weight: Weight, *edges: int) -> Matrix:
+    """For windows that begin at multiples of these rows."""
+    if can_decode([weight]) and all(map((matrix := matrix_of(weight)).can_begin_at, edges)):
+        return matrix
+    return matrix_of(as_plain(weight, torch.float32))
 
 
 def _mix_latents(
@@ -149,7 +178,7 @@ def _key_count(keys: Tensor, mask: KeyMask) -> int:
 
 
 def _per_head(x: Tensor, matrix: Matrix, start: int, stop: int, transposed: bool) -> Tensor:
-    """Each head of x (T, H, ·) times rows start:stop of that head's share of the matrix, or times their transpose."""
+    """Each head of x (T, H, ·) through its share of a `HeadMap`."""
     tokens, heads, _ = x.shape
     per_head, width = matrix.outputs // heads, matrix.inputs if transposed else stop - start
     out = x.new_empty(tokens, heads, width)
@@ -163,7 +192,7 @@ def _per_head(x: Tensor, matrix: Matrix, start: int, stop: int, transposed: bool
         START=start,
         STOP=stop,
         TRANSPOSED=transposed,
-        IN_ONE_BLOCK=per_head % along == start % along == matrix.block[0] % along == matrix.block[1] % across == 0,
+        SHARES_SCALE=per_head % along == start % along == 0 and matrix.shares_scale(along, across),
         ROWS=rows,
         OUTPUTS=outputs,
         INPUTS=inputs,
@@ -175,7 +204,7 @@ def _per_head(x: Tensor, matrix: Matrix, start: int, stop: int, transposed: bool
 def _multiply_heads(
     out, x, matrix, token_count, x_strides,
     PER_HEAD: tl.constexpr, START: tl.constexpr, STOP: tl.constexpr, TRANSPOSED: tl.constexpr,
-    IN_ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    SHARES_SCALE: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column, head = tl.program_id(1) * OUTPUTS, tl.program_id(2)
@@ -186,8 +215,8 @@ def _multiply_heads(
     present = tokens < token_count
     total = tile_product(
         x + tl.minimum(tokens, token_count - 1) * x_strides[0] + head * x_strides[1], None, 0,
-        matrix, matrix.data, matrix.scale, first + column, first + width, start, start + count,
-        OUTPUTS, INPUTS, False, IN_ONE_BLOCK,
+        matrix, locate(matrix, None), first + column, first + width, start, start + count,
+        OUTPUTS, INPUTS, False, SHARES_SCALE,
     )  # fmt: skip
     columns = column + tl.arange(0, OUTPUTS)[None, :]
     tl.store(

@@ -11,8 +11,9 @@ from torch import Tensor
 from .. import reference
 from ..operands import Weight
 from .activations import Rows
+from .dequantization import dequantize
 from .device import cdiv, launch, packed, padded
-from .matrices import banks_of, can_decode, dequantize
+from .matrices import banks_of, can_decode
 from .products import Groups, dot, multiply
 from .projections import check_input
 

@@ -1,25 +1,28 @@
-# mypy: allow-untyped-defs
-"""How a kernel reads weights: one matrix, or a bank of like matrices through a table of their addresses."""
+"""How weights become a kernel's argument: one matrix, or a bank of like matrices through a table of their addresses."""
 
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
 from math import gcd
-from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import BlockFp8
-from .. import reference
+from ...formats import BlockFp8, Format
+from ...formats.coding import Coded
+from ...formats.gguf import SplitUpProjection
+from ...formats.transposed import Awq, Gptq
 from ..operands import Weight
-from .device import cdiv, gpu_of, launch
+from .decoders import FloatMatrix, Matrix, PackedMatrix, coded, transposed
+from .decoders.packed import Layout, Packing
+from .device import gpu_of
 
 _ELEMENTS = {
     torch.uint8: tl.uint8,
+    torch.int8: tl.int8,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
     torch.float8_e4m3fn: tl.float8e4nv,
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
@@ -28,50 +31,27 @@ _ELEMENTS = {
 }
 
 _UNSCALED_BLOCK = (128, 128)  # tiles are fitted to blocks, so plain matrices are tiled as the published ones
+_WIDEST_LOAD = 16  # bytes
 
 # A CUDA graph reads the tables that it was captured with and holds no reference to them. Each takes a few kilobytes.
 _captured_tables: set[Tensor] = set()
 
 
-class Matrix(NamedTuple):
-    """A kernel's argument. In a bank, `data` and `scale` hold an address for each group, and 0 for an absent one."""
-
-    data: Tensor
-    scale: Tensor | None
-    outputs: int
-    inputs: int
-    output_stride: int
-    input_stride: int
-    scale_output_stride: int
-    scale_input_stride: int
-    block_outputs: Any  # this and the rest are `tl.constexpr`
-    block_inputs: Any
-    element: Any
-    alignment: Any  # of a bank's addresses, in bytes
-
-    def transposed(self) -> "Matrix":
-        return self._replace(
-            outputs=self.inputs,
-            inputs=self.outputs,
-            output_stride=self.input_stride,
-            input_stride=self.output_stride,
-            scale_output_stride=self.scale_input_stride,
-            scale_input_stride=self.scale_output_stride,
-            block_outputs=self.block_inputs,
-            block_inputs=self.block_outputs,
-        )
-
-    @property
-    def block(self) -> tuple[int, int]:
-        return self.block_outputs.value, self.block_inputs.value
-
-    @property
-    def itemsize(self) -> int:
-        return self.element.value.primitive_bitwidth // 8
-
-
 def can_decode(weights: Iterable[Weight]) -> bool:
-    return all(isinstance(weight.format, BlockFp8) or not weight.format.is_packed for weight in weights)
+    return all(map(_can_decode, weights))
+
+
+def _can_decode(weight: Weight) -> bool:
+    if isinstance(weight.format, BlockFp8) or not weight.format.is_packed:
+        return True
+    return _packing(weight.format) is not None and all(
+        part.numel() == 1 or part.stride(-1) == 1 or part.shape[-1] == 1 for part in _read_parts(weight)
+    )
+
+
+def can_capture(weight: Weight) -> bool:
+    """Whether a CUDA graph can hold its products. What has no decoder is dequantized with the help of the host."""
+    return can_decode(halves_of(weight) if isinstance(weight.format, SplitUpProjection) else [weight])
 
 
 def rounds_to_powers_of_two(weight: Weight) -> bool:
@@ -79,37 +59,40 @@ def rounds_to_powers_of_two(weight: Weight) -> bool:
     return isinstance(weight.format, BlockFp8) and weight.format.ue8m0
 
 
+def halves_of(weight: Weight) -> tuple[Weight, Weight]:
+    """Of a split `kv_b_proj`: each head's transposed key rows (H × R, N), and its value rows (H × V, R)."""
+    assert isinstance(weight.format, SplitUpProjection)
+    return Weight(weight.data, (), weight.format.key_format), Weight(weight.scales[0], (), weight.format.value_format)
+
+
 def matrix_of(weight: Weight) -> Matrix:
-    stored = _stored_as(weight.data)
-    return _describe(weight, weight.data if stored == weight.data.dtype else weight.data.view(stored), _scale(weight))
+    parts = [part if _stored_as(part) == part.dtype else part.view(torch.uint8) for part in _read_parts(weight)]
+    return _describe(weight, parts, gcd(_WIDEST_LOAD, weight.data.data_ptr()))
 
 
 def banks_of(weights: Iterable[tuple[int, Weight]], groups: int) -> list[Matrix]:
     """A bank for each kind of weight; usually there is one. The addresses are read anew, so they are never stale."""
-    examples = {}
-    addresses: dict[tuple, array] = defaultdict(lambda: array("q", bytes(16 * groups)))
+    kinds: dict[tuple, tuple[Weight, array]] = {}
     for group, weight in weights:
-        data, scale = weight.data, _scale(weight)
-        kind = data.device, data.dtype, data.shape, data.stride(), weight.format, scale is None or scale.stride()
-        examples[kind], table = weight, addresses[kind]
-        table[group] = data.data_ptr()
-        if scale is not None:
-            table[groups + group] = scale.data_ptr()
+        parts = _read_parts(weight)
+        kind = weight.format.name, weight.data.device, weight.data.shape, *[(x.dtype, x.stride()) for x in parts]
+        if kind not in kinds:
+            kinds[kind] = weight, array("q", bytes(8 * groups * len(parts)))
+        kinds[kind][1][group::groups] = array("q", [part.data_ptr() for part in parts])
 
     banks = []
-    for kind, weight in examples.items():
-        data, scale = _upload(addresses[kind].tobytes(), weight.data.device)
-        if data.is_cuda and _is_capturing(data):
-            _captured_tables.add(data)
-        alignment = gcd(16, *addresses[kind][:groups])
-        banks.append(_describe(weight, data, scale if weight.scales else None, alignment))
+    for weight, addresses in kinds.values():
+        tables = _upload(addresses.tobytes(), groups, weight.data.device)
+        if tables[0].is_cuda and _is_capturing(tables[0]):
+            _captured_tables.add(tables[0])
+        banks.append(_describe(weight, tables, gcd(_WIDEST_LOAD, *addresses[:groups])))
     return banks
 
 
 @lru_cache(4096)
-def _upload(addresses: bytes, device: torch.device) -> tuple[Tensor, ...]:
-    """Keyed by numbers alone, so it keeps no weight alive."""
-    return torch.frombuffer(bytearray(addresses), dtype=torch.int64).to(device).chunk(2)
+def _upload(addresses: bytes, groups: int, device: torch.device) -> tuple[Tensor, ...]:
+    """A table for each part. Keyed by numbers alone, so it keeps no weight alive."""
+    return torch.frombuffer(bytearray(addresses), dtype=torch.int64).to(device).split(groups)
 
 
 def _is_capturing(table: Tensor) -> bool:
@@ -117,74 +100,42 @@ def _is_capturing(table: Tensor) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _stored_as(data: Tensor) -> torch.dtype:
+@cache
+def _packing(format: Format) -> Packing | None:
+    if isinstance(format, Coded):
+        return coded.packing_of(format.coding)
+    return transposed.packing_of(format) if isinstance(format, Awq | Gptq) else None
+
+
+def _read_parts(weight: Weight) -> tuple[Tensor, ...]:
+    """Without those that are kept only to be saved again."""
+    if len(weight.scales) > 1 and (packing := _packing(weight.format)):
+        return weight.parts[: packing.part_count]
+    return weight.parts
+
+
+def _stored_as(part: Tensor) -> torch.dtype:
     """Triton refuses the e4m3 type on a card without FP8 units, so there the codes travel as bytes."""
-    return torch.uint8 if data.dtype == torch.float8_e4m3fn and not gpu_of(data).has_fp8 else data.dtype
+    return torch.uint8 if part.dtype == torch.float8_e4m3fn and not gpu_of(part).has_fp8 else part.dtype
 
 
-def _scale(weight: Weight) -> Tensor | None:
-    return weight.scales[0] if weight.scales else None
-
-
-def _describe(weight: Weight, data: Tensor, scale: Tensor | None, alignment: int = 16) -> Matrix:
-    scale_strides = weight.scales[0].stride() if weight.scales else (0, 0)
+def _describe(weight: Weight, tensors: Sequence[Tensor], alignment: int) -> Matrix:
+    """`tensors` are the parts, or their tables, and `alignment` is that of the first part's addresses."""
+    if packing := _packing(weight.format):
+        return _describe_packed(weight, packing, tensors, alignment)
+    scale, scale_strides = (tensors[1], weight.scales[0].stride()) if weight.scales else (None, (0, 0))
     block = weight.format.tile if weight.scales else _UNSCALED_BLOCK
-    constants = map(tl.constexpr, (*block, _ELEMENTS[_stored_as(weight.data)], alignment))
-    return Matrix._make((data, scale, *weight.data.shape, *weight.data.stride(), *scale_strides, *constants))
+    constants = map(tl.constexpr, (*block, _ELEMENTS[_stored_as(weight.data)], alignment, "floats"))
+    return FloatMatrix._make((tensors[0], scale, *weight.shape, *weight.data.stride(), *scale_strides, *constants))
 
 
-@triton.jit
-def load(pointers, mask):
-    return tl.load(pointers) if mask is None else tl.load(pointers, mask, 0.0)
-
-
-@triton.jit
-def locate(matrix, group):
-    """Pointers to a group's data and scales. Without the hint, loads through a table would go byte by byte."""
-    data = tl.multiple_of(tl.load(matrix.data + group).to(tl.pointer_type(matrix.element)), matrix.alignment)
-    scale = data
-    if matrix.scale is not None:
-        scale = tl.load(matrix.scale + group).to(tl.pointer_type(tl.float32))
-    return data, scale
-
-
-@triton.jit
-def decode(codes, dtype: tl.constexpr):
-    if codes.dtype == tl.uint8:  # sign, exponent and mantissa in FP16's places give the value over 256
-        bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7
-        bits ^= (bits + 0x80) & 0x4000  # clears the sign's copy, but for the carry that only NaN makes
-        codes = bits.to(tl.float16, bitcast=True) * 256.0
-    if dtype == tl.bfloat16:  # from FP32, one instruction converts two values; from FP16, one
-        codes = codes.to(tl.float32)
-    return codes.to(dtype)
-
-
-@triton.jit
-def load_scales(matrix, scale, outputs, inputs, mask):
-    rows, columns = outputs // matrix.block_outputs, inputs // matrix.block_inputs
-    return load(scale + rows * matrix.scale_output_stride + columns * matrix.scale_input_stride, mask)
-
-
-@triton.jit
-def load_elements(matrix, data, outputs, inputs, mask):
-    offsets = outputs.to(tl.int64) * matrix.output_stride + inputs.to(tl.int64) * matrix.input_stride
-    return load(data + offsets, mask)
-
-
-@triton.jit
-def _dequantize(out, matrix, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    mask = (rows < matrix.outputs) & (columns < matrix.inputs)
-    values = decode(load_elements(matrix, matrix.data, rows, columns, mask), tl.float32)
-    values *= load_scales(matrix, matrix.scale, rows, columns, mask)
-    tl.store(out + rows.to(tl.int64) * matrix.inputs + columns, values, mask)
-
-
-def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    if not isinstance(weight.format, BlockFp8):
-        return reference.dequantize(weight, dtype)
-    rows, columns = weight.data.shape
-    out = weight.data.new_empty(rows, columns, dtype=dtype)
-    launch(_dequantize, (cdiv(rows, 32), cdiv(columns, 128)), out, matrix_of(weight), ROWS=32, COLUMNS=128)
-    return out
+def _describe_packed(weight: Weight, packing: Packing, tensors: Sequence[Tensor], alignment: int) -> PackedMatrix:
+    parts, (rows, columns) = _read_parts(weight), weight.shape
+    strides = tuple(part.stride(0) if part.numel() > 1 else 0 for part in parts)
+    alignment = gcd(alignment, strides[0] * weight.data.itemsize)
+    if alignment < packing.least_alignment:
+        raise ValueError(f"The rows of a matrix in {weight.format} must begin at even addresses")
+    granule = gcd(2 * _WIDEST_LOAD, rows if packing.decoder == "transposed" else columns)
+    layout = Layout(packing, tuple(_ELEMENTS[_stored_as(part)] for part in parts), alignment, granule)
+    constants = tl.constexpr(packing.decoder), tl.constexpr(layout)
+    return PackedMatrix(tensors[0], tuple(tensors), strides, rows, columns, *constants)

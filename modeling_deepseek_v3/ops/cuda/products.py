@@ -1,7 +1,6 @@
 # mypy: allow-untyped-defs
 """Rows times a matrix, or times the matrix of each row's group: one kernel for single rows and one for tiles."""
 
-from math import gcd
 from typing import NamedTuple
 
 import triton
@@ -9,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .activations import QUANTIZED_WIDTH, Rows
+from .decoders import Matrix, decode_rows, decode_tile, locate, scale_runs, tile_scale
+from .decoders.floats import load
 from .device import Gpu, cdiv, gpu_of, launch, padded
-from .matrices import Matrix, decode, load, load_elements, load_scales, locate
 
 
 class Groups(NamedTuple):
@@ -65,7 +65,7 @@ def multiply(x: Rows, matrix: Matrix, out: Tensor, groups: Groups | None = None,
         OUTPUTS=tiles.outputs,
         INPUTS=tiles.inputs,
         IS_WHOLE=matrix.outputs % tiles.outputs == matrix.inputs % tiles.inputs == 0,
-        IN_ONE_BLOCK=matrix.block[0] % tiles.outputs == matrix.block[1] % tiles.inputs == 0,
+        SHARES_SCALE=matrix.shares_scale(tiles.outputs, tiles.inputs),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         maxnreg=tiles.registers,
@@ -75,10 +75,8 @@ def multiply(x: Rows, matrix: Matrix, out: Tensor, groups: Groups | None = None,
 def multiply_rows(
     x: Tensor, matrix: Matrix, out: Tensor, groups: Groups | None, add: float | None = None, up: Matrix | None = None
 ) -> None:
-    """`multiply` without tensor cores. With `up`, it gives silu(x matrixᵀ) × x upᵀ."""
-    # Many small programs, each asking for all its bytes at once, keep the memory busy even for a small matrix.
-    inputs = min(padded(matrix.inputs), 2048)
-    outputs = gcd(8192 // inputs, matrix.block[0], (up or matrix).block[0])
+    """`multiply` without tensor cores. With an `up` of the same `row_tile`, it gives silu(x matrixᵀ) × x upᵀ."""
+    outputs, inputs, run = row_tile(gpu_of(out), matrix, len(out))
     launch(
         _multiply_rows,
         (cdiv(matrix.outputs, outputs), len(out)),
@@ -92,8 +90,15 @@ def multiply_rows(
         len(out) // len(x),
         OUTPUTS=outputs,
         INPUTS=inputs,
-        RUN=gcd(8, inputs, matrix.block[1], (up or matrix).block[1]),
+        RUN=run,
+        GATED=up is not None,
     )
+
+
+def row_tile(gpu: Gpu, matrix: Matrix, rows: int) -> tuple[int, int, int]:
+    """The outputs and inputs that a program takes at a time, and how many inputs it sums before it scales them."""
+    filling = padded(rows * matrix.outputs // (4 * gpu.processors))  # the most that leave two programs to a processor
+    return matrix.row_tile(padded(matrix.inputs), filling)
 
 
 def choose_tiles(gpu: Gpu, x_itemsize: int, matrix: Matrix, rows: int, groups: int) -> Tiles:
@@ -103,17 +108,17 @@ def choose_tiles(gpu: Gpu, x_itemsize: int, matrix: Matrix, rows: int, groups: i
     elif x_itemsize == 1:  # on Hopper three programs share a processor: one rescales while the others multiply
         tiles = Tiles(64, 128, QUANTIZED_WIDTH, 4, 3, 168 if gpu.capability == 90 else None)
     elif rows > 64:
-        tiles = Tiles(128, 128, 64, 8, 3)
+        tiles = Tiles(128, 128, 64 if matrix.itemsize <= 4 else 32, 8, 3)
     else:  # bound by memory: narrow the tiles until every processor has some, and keep many loads in flight
-        height, width = 16 if rows <= 12 else 32, 128
+        height, (width, depth) = 16 if rows <= 12 else 32, matrix.thin_tile()
         while width > 32 and groups * cdiv(rows, height) * cdiv(matrix.outputs, width) < 2 * gpu.processors:
             width //= 2
-        tiles = Tiles(height, width, 128 if matrix.itemsize == 1 else 64, 4, 4 if width == 128 else 6)
+        tiles = Tiles(height, width, depth, 4, 4 if width >= 128 else 6)
     if x_itemsize > 1:  # an adapter is narrow on one side
         outputs, inputs = min(tiles.outputs, padded(matrix.outputs, 16)), min(tiles.inputs, padded(matrix.inputs, 32))
         tiles = tiles._replace(outputs=outputs, inputs=inputs)
     stage = tiles.inputs * (tiles.rows * x_itemsize + tiles.outputs * matrix.itemsize)
-    return tiles._replace(stages=min(tiles.stages, gpu.shared_memory // stage - 1))
+    return tiles._replace(stages=max(min(tiles.stages, gpu.shared_memory // stage - 1), 1))
 
 
 @triton.jit
@@ -125,30 +130,23 @@ def _store(out, values, add, mask):
 
 @triton.jit
 def _row_product(x, matrix, group, first, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr):
-    if group is None:
-        data, scale = matrix.data, matrix.scale
-    else:
-        data, scale = locate(matrix, group)
-    outputs = first + tl.arange(0, OUTPUTS)[:, None]
+    parts = locate(matrix, group)
     total = tl.zeros((OUTPUTS, INPUTS // RUN), tl.float32)
     for start in range(0, matrix.inputs, INPUTS):
-        # A thread takes the same run of inputs from x and from each row, so nothing passes through shared memory.
+        # Where the two loads spread over the threads differently, Triton moves the earlier through shared memory.
+        # That must be x. With floats nothing moves: a thread takes the same run of inputs from x and from each row.
         inputs = tl.max_contiguous(start + tl.arange(0, INPUTS), RUN)[None, :]
-        inside = inputs < matrix.inputs
-        codes = load_elements(matrix, data, outputs, inputs, inside & (outputs < matrix.outputs))
-        terms = decode(codes, tl.float32) * load(x + inputs, inside).to(tl.float32)
+        values = load(x + inputs, inputs < matrix.inputs).to(tl.float32)
+        terms = decode_rows(matrix, parts, first, start, OUTPUTS, INPUTS, RUN) * values
         sums = tl.sum(tl.reshape(terms, (OUTPUTS, INPUTS // RUN, RUN)), 2)
-        if matrix.scale is not None:
-            runs = start + RUN * tl.arange(0, INPUTS // RUN)[None, :]
-            sums *= load_scales(matrix, scale, first, runs, runs < matrix.inputs)
-        total += sums
+        total += scale_runs(matrix, parts, sums, first, start, RUN)
     return tl.sum(total, 1)
 
 
 @triton.jit(do_not_specialize=["groups", "repeats"])
 def _multiply_rows(
     out, x, matrix, up, indices, groups, add, x_stride, repeats,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUN: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
     first, row = tl.program_id(0) * OUTPUTS, tl.program_id(1).to(tl.int64)
     group = None
@@ -158,7 +156,7 @@ def _multiply_rows(
             return
     x += (tl.program_id(1) // repeats).to(tl.int64) * x_stride
     values = _row_product(x, matrix, group, first, OUTPUTS, INPUTS, RUN)
-    if up is not None:
+    if GATED:  # Triton 3.6 cannot compare a tuple that holds None with None
         values *= tl.sigmoid(values) * _row_product(x, up, group, first, OUTPUTS, INPUTS, RUN)
     outputs = first + tl.arange(0, OUTPUTS)
     _store(out + row * matrix.outputs + outputs, values, add, outputs < matrix.outputs)
@@ -175,28 +173,24 @@ def dot(left, right, total):
 
 @triton.jit
 def tile_product(
-    x, x_scales, scale_stride, matrix, data, scale, first, last, start, stop,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, IS_WHOLE: tl.constexpr, IN_ONE_BLOCK: tl.constexpr,
+    x, x_scales, scale_stride, matrix, parts, first, last, start, stop,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, IS_WHOLE: tl.constexpr, SHARES_SCALE: tl.constexpr,
 ):  # fmt: skip
     """The rows that `x` points to, times the window of a matrix from output `first` and over inputs start:stop."""
-    outputs = first + tl.arange(0, OUTPUTS)[None, :]
     total = tl.zeros((x.shape[0], OUTPUTS), tl.float32)
     for offset in range(0, stop - start, INPUTS):
-        steps = offset + tl.arange(0, INPUTS)
-        inputs, inside = (start + steps)[:, None], steps < stop - start
-        mask = None if IS_WHOLE else inside[:, None] & (outputs < last)
-        values = load(x[:, None] + steps[None, :], None if IS_WHOLE else inside[None, :])
-        codes = load_elements(matrix, data, outputs, inputs, mask)
-        if matrix.scale is None:
-            total = dot(values, codes.to(values.dtype), total)
-        elif IN_ONE_BLOCK:  # each block is summed apart, since FP8 tensor cores keep too few bits for a long sum
-            factor = load_scales(matrix, scale, first, start + offset, None)
+        steps = offset + tl.arange(0, INPUTS)[None, :]
+        values = load(x[:, None] + steps, None if IS_WHOLE else steps < stop - start)
+        weights = decode_tile(
+            matrix, parts, first, last, start + offset, stop, values.dtype, OUTPUTS, INPUTS, IS_WHOLE, SHARES_SCALE
+        )
+        if SHARES_SCALE:  # each block is summed apart, since FP8 tensor cores keep too few bits for a long sum
+            factor = tile_scale(matrix, parts, first, start + offset)
             if x_scales is not None:
                 factor *= tl.load(x_scales + offset // INPUTS * scale_stride)[:, None]
-            total += dot(values, decode(codes, values.dtype), tl.zeros_like(total)) * factor
+            total += dot(values, weights, tl.zeros_like(total)) * factor
         else:
-            weights = decode(codes, tl.float32) * load_scales(matrix, scale, outputs, inputs, mask)
-            total = dot(values, weights.to(values.dtype), total)
+            total = dot(values, weights, total)
     return total
 
 
@@ -204,7 +198,7 @@ def tile_product(
 def _multiply_tiles(
     out, x, x_scales, matrix, bounds, order, add, row_count, groups, x_stride, scale_stride, repeats,
     GROUPS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    IS_WHOLE: tl.constexpr, IN_ONE_BLOCK: tl.constexpr,
+    IS_WHOLE: tl.constexpr, SHARES_SCALE: tl.constexpr,
 ):  # fmt: skip
     # Programs that run together cover a patch eight tiles high, and so share their operands in the L2 cache.
     across = tl.cdiv(matrix.outputs, OUTPUTS)
@@ -212,7 +206,7 @@ def _multiply_tiles(
         tl.program_id(0) // across, tl.program_id(0) % across, tl.num_programs(0) // across, across, 8
     )
     if bounds is None:
-        data, scale = matrix.data, matrix.scale
+        parts = locate(matrix, None)
         first_row, last_row = tile * ROWS, row_count
     else:
         every = tl.arange(0, GROUPS)
@@ -222,7 +216,7 @@ def _multiply_tiles(
         group = tl.sum(is_before.to(tl.int32), 0)
         if tl.load(matrix.data + group, group < groups, 0) == 0:
             return
-        data, scale = locate(matrix, group)
+        parts = locate(matrix, group)
         first_row = tl.load(bounds + group).to(tl.int32) + (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * ROWS
         last_row = tl.load(bounds + group + 1).to(tl.int32)
 
@@ -233,7 +227,7 @@ def _multiply_tiles(
     sources, first = rows // repeats, column * OUTPUTS
     total = tile_product(
         x + sources.to(tl.int64) * x_stride, None if x_scales is None else x_scales + sources, scale_stride,
-        matrix, data, scale, first, matrix.outputs, 0, matrix.inputs, OUTPUTS, INPUTS, IS_WHOLE, IN_ONE_BLOCK,
+        matrix, parts, first, matrix.outputs, 0, matrix.inputs, OUTPUTS, INPUTS, IS_WHOLE, SHARES_SCALE,
     )  # fmt: skip
     outputs = first + tl.arange(0, OUTPUTS)[None, :]
     mask = (places < last_row)[:, None] & (outputs < matrix.outputs)

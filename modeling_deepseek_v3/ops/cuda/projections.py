@@ -10,9 +10,11 @@ from torch import Tensor
 from .. import reference
 from ..operands import SwiGLU, Weight
 from .activations import QUANTIZED_WIDTH, Rows, activate, quantize_rows
+from .decoders import FloatMatrix, Matrix
+from .dequantization import as_plain
 from .device import gpu_of, packed
-from .matrices import Matrix, can_decode, matrix_of, rounds_to_powers_of_two
-from .products import Groups, is_row_by_row, multiply, multiply_rows
+from .matrices import can_decode, matrix_of, rounds_to_powers_of_two
+from .products import Groups, is_row_by_row, multiply, multiply_rows, row_tile
 
 # Up to this many rows a matrix, reading it takes longer than multiplying, and activations keep their precision.
 FEW_ROWS = 64
@@ -28,7 +30,7 @@ class Projection(NamedTuple):
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
     if not (weight.format.is_packed and can_decode([weight])):  # cuBLAS
-        return reference.linear(x, weight)
+        return reference.linear(x, as_plain(weight, x.dtype))
     rows, projection = _rows(x, weight), _projection(weight)
     out = _project(rows, _input(rows, [projection], len(rows), None), projection, len(rows), None)
     if weight.bias is not None:
@@ -51,6 +53,7 @@ def feed_forward(x: Tensor, projections: Sequence[Projection], rows: int, groups
         is_row_by_row(rows, groups)
         and len(gate.matrices) == len(up.matrices) == 1
         and not (gate.adapters or up.adapters)
+        and row_tile(gpu_of(x), gate.matrices[0], rows) == row_tile(gpu_of(x), up.matrices[0], rows)
     ):
         hidden = x.new_empty(rows, gate.matrices[0].outputs)
         multiply_rows(x, gate.matrices[0], hidden, groups, up=up.matrices[0])
@@ -88,8 +91,12 @@ def _quantizes(x: Tensor, projection: Projection, rows: int, groups: Groups | No
         and not is_row_by_row(rows, groups)
         and x.element_size() == 2
         and gpu_of(x).has_fp8
-        and all(matrix.scale is not None and matrix.block == (QUANTIZED_WIDTH,) * 2 for matrix in projection.matrices)
+        and all(map(_takes_fp8, projection.matrices))
     )
+
+
+def _takes_fp8(matrix: Matrix) -> bool:
+    return isinstance(matrix, FloatMatrix) and matrix.scale is not None and matrix.block == (QUANTIZED_WIDTH,) * 2
 
 
 def _input(x: Tensor, projections: Sequence[Projection], rows: int, groups: Groups | None) -> Rows:
@@ -101,7 +108,7 @@ def _input(x: Tensor, projections: Sequence[Projection], rows: int, groups: Grou
 def _project(x: Tensor, prepared: Rows, projection: Projection, rows: int, groups: Groups | None) -> Tensor:
     """The matrices take x as `prepared`, and adapters take it as it is."""
     first = projection.matrices[0]
-    if groups is None and suits_cublas(prepared, first):
+    if groups is None and isinstance(first, FloatMatrix) and suits_cublas(prepared, first):
         out = scaled_mm(prepared, first, x.dtype)
     else:
         out = x.new_empty(rows, first.outputs)
@@ -114,7 +121,7 @@ def _project(x: Tensor, prepared: Rows, projection: Projection, rows: int, group
     return out
 
 
-def suits_cublas(x: Rows, matrix: Matrix) -> bool:
+def suits_cublas(x: Rows, matrix: FloatMatrix) -> bool:
     """Whether PyTorch's block-scaled product takes these as they lie. It needs Hopper and CUDA 12.9."""
     return (
         x.scales is not None
@@ -126,7 +133,7 @@ def suits_cublas(x: Rows, matrix: Matrix) -> bool:
     )
 
 
-def scaled_mm(x: Rows, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def scaled_mm(x: Rows, matrix: FloatMatrix, dtype: torch.dtype) -> Tensor:
     assert x.scales is not None and matrix.scale is not None
     rows, blocks = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
     return F.scaled_mm(x.values, matrix.data.T, x.scales, rows, matrix.scale.T, blocks, output_dtype=dtype)

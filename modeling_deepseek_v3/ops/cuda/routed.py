@@ -30,7 +30,7 @@ def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, Swi
     if len({matrix.outputs for matrix in gate}) > 1:  # the experts of one call share a buffer, and so a width
         kinds: dict[int, dict[int, SwiGLU]] = defaultdict(dict)
         for index, expert in weights.items():
-            kinds[len(expert.gate.data)][index] = expert
+            kinds[expert.gate.shape[0]][index] = expert
         return torch.stack([experts(x, indices, gates, some) for some in kinds.values()]).sum(0)
     for matrix in gate:
         check_input(x, matrix.inputs, matrix.data)
