@@ -1,6 +1,5 @@
 """Random operands on the card, at DeepSeek-V3's widths."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from tests.formats.samples import random_weight
 
 from . import Card
 
-_DRAWN_ROWS = 256
+_DRAWN_ROWS = 1024
 
 
 class Widths(NamedTuple):
@@ -48,9 +47,9 @@ def feed_forward(card: Card, **options: int) -> SwiGLU:
 
 
 def packed_weight(card: Card, format: Format, rows: int, columns: int) -> Weight:
-    """Of at least this shape. The host is slow to draw a whole one, so its rows repeat."""
+    """Of at least this shape. The host is slow to draw a large one, so its rows repeat."""
     rows, columns = (-(-length // unit) * unit for length, unit in zip((rows, columns), format.tile, strict=True))
-    drawn = random_weight(format, math.gcd(rows, _DRAWN_ROWS), columns).to(card.device)
+    drawn = random_weight(format, rows if rows % _DRAWN_ROWS else _DRAWN_ROWS, columns).to(card.device)
     parts = [
         part.repeat([whole // some for whole, some in zip(declared.shape, part.shape, strict=True)])
         for part, declared in zip(drawn.parts, format.parts((rows, columns)), strict=True)

@@ -55,7 +55,8 @@ LOOPS = {
     "dequantize": lambda name: cuda.dequantize(weight(name, 576, 7168), BF16),
 }
 CASES = {
-    *product(["H100"], ["one token", "few rows"], FORMATS),
+    *product(["H100"], ["one token"], FORMATS),
+    *product(["H100"], ["few rows"], ["Q8_0", "Q5_0", "Q3_K", "Q6_K", "IQ4_XS", "fp8-rows", "nvfp4", "awq", "gptq"]),
     *product(CARDS, ["one token", "few rows", "many rows"], ["int4", "Q4_K"]),
     # Two pieces in a code; e4m3 scales; and the most bytes for a value, which fill the smallest shared memory.
     *product(CARDS, ["many rows"], ["Q6_K", "nvfp4", "gptq"]),

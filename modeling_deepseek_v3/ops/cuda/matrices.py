@@ -135,7 +135,7 @@ def _describe_packed(weight: Weight, packing: Packing, tensors: Sequence[Tensor]
     alignment = gcd(alignment, strides[0] * weight.data.itemsize)
     if alignment < packing.least_alignment:
         raise ValueError(f"The rows of a matrix in {weight.format} must begin at even addresses")
-    granule = gcd(2 * _WIDEST_LOAD, rows if packing.decoder == "transposed" else columns)
+    granule = gcd(2 * _WIDEST_LOAD, rows if packing.is_by_columns else columns)
     layout = Layout(packing, tuple(_ELEMENTS[_stored_as(part)] for part in parts), alignment, granule)
     constants = tl.constexpr(packing.decoder), tl.constexpr(layout)
     return PackedMatrix(tensors[0], tuple(tensors), strides, rows, columns, *constants)

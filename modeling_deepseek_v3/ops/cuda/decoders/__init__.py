@@ -23,10 +23,10 @@ def locate(matrix, group):
     elif group is None:
         parts = matrix.parts
     else:
-        parts = ()
-        for part in tl.static_range(len(matrix.parts)):
-            parts += (floats.look_up(matrix.parts[part], group, matrix.layout.value.elements[part],
-                                     matrix.layout.value.alignment if part == 0 else 1),)  # fmt: skip
+        layout: tl.constexpr = matrix.layout.value
+        parts = (floats.look_up(matrix.data, group, layout.elements[0], layout.alignment),)
+        for part in tl.static_range(1, len(matrix.parts)):
+            parts += (floats.look_up(matrix.parts[part], group, layout.elements[part], 1),)
     return parts
 
 

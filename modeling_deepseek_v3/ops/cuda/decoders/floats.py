@@ -45,7 +45,7 @@ class FloatMatrix(NamedTuple):
         return self.element.value.primitive_bitwidth // 8
 
     def can_begin_at(self, row: int) -> bool:
-        """Whether a tile can."""
+        """Whether the decoder takes a tile whose first row is this one."""
         return True
 
     def shares_scale(self, outputs: int, inputs: int) -> bool:

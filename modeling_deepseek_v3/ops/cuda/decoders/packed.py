@@ -20,6 +20,7 @@ class Packing:
     part_count: int  # of the first parts, which hold all that the values depend on
     step: int  # so many columns share all their factors: a power of two
     span: int  # a tile of so many columns uses every bit of the bytes of codes that it loads
+    is_by_columns: bool = False  # neighbours in memory are rows, in words of eight
     least_alignment: int = 1  # of the first part's rows, in bytes
 
 
@@ -34,6 +35,8 @@ class Layout:
 
 
 class PackedMatrix(NamedTuple):
+    """Its methods answer as those of `FloatMatrix` do."""
+
     data: Tensor  # the first of the parts
     parts: tuple[Tensor, ...]
     strides: tuple[int, ...]  # between the rows of each part; 0 if one element serves all
@@ -58,14 +61,14 @@ class PackedMatrix(NamedTuple):
         return 1 + factors // self.packing.step
 
     def can_begin_at(self, row: int) -> bool:
-        return self.packing.decoder != "transposed" or row % 8 == 0
+        return not self.packing.is_by_columns or row % 8 == 0
 
     def shares_scale(self, outputs: int, inputs: int) -> bool:
         return False
 
     def row_tile(self, inputs: int, most_outputs: int) -> tuple[int, int, int]:
         values = self._tile_values
-        if self.packing.decoder == "transposed":  # neighbours in memory are outputs, so each input keeps its own sum
+        if self.packing.is_by_columns:  # a row is spread over the threads, so each input keeps its own sum
             return 64, values // 64, 1
         # A warp takes 1,024 codes of a row, 16 bytes a thread, and sums them at once, whatever their order.
         inputs = min(inputs, WIDEST_STEP)

@@ -26,7 +26,7 @@ def packing_of(format: Awq | Gptq) -> Packing:
     else:
         plan = _Plan(format.group, False, (16, 8, 4), format.zero_bias, format.has_groups and format.group > 0)
     step = 1 if plan.has_groups else gcd(WIDEST_STEP, format.group)
-    return Packing("transposed", plan, part_count=3 + plan.has_groups, step=step, span=8)
+    return Packing("transposed", plan, part_count=3 + plan.has_groups, step=step, span=8, is_by_columns=True)
 
 
 @triton.jit
