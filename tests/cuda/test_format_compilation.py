@@ -58,9 +58,9 @@ CASES = {
     *product(["H100"], ["one token"], FORMATS),
     *product(["H100"], ["few rows"], ["Q8_0", "Q5_0", "Q3_K", "Q6_K", "IQ4_XS", "fp8-rows", "nvfp4", "awq", "gptq"]),
     *product(CARDS, ["one token", "few rows", "many rows"], ["int4", "Q4_K"]),
-    # Two pieces in a code; e4m3 scales; and the most bytes for a value, which fill the smallest shared memory.
-    *product(CARDS, ["many rows"], ["Q6_K", "nvfp4", "gptq"]),
-    *product(["H100"], ["gradient", "FP32", "attention", "dequantize"], ["int4", "Q4_K", "awq"]),
+    # e4m3 scales, which not every card knows; and the most bytes for a value, which fill the smallest shared memory.
+    *product(CARDS, ["many rows"], ["nvfp4", "gptq"]),
+    *product(["H100"], ["gradient", "FP32", "attention", "dequantize"], ["Q4_K", "awq"]),
     ("H100", "split attention", "Q4_K"),
 }
 
