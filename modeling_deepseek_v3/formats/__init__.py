@@ -66,7 +66,8 @@ def true_entry(formats: Mapping[str, Format], stated: Scheme) -> Entry | None:
     is_of_method = not packed.isdisjoint(one for format in stated.formats for one in stated.variants(format))
     exceptions = {PLAIN, *UNDECLARED} - set(stated.formats)
     if is_of_method and all(formats[module] in exceptions for module in differing):
-        return stated.with_plain(differing) if differing else stated.entry
+        plain = [module for module, own in formats.items() if own in exceptions]
+        return stated.with_plain(plain) if differing else stated.entry
     if len(packed) > 1:
         raise UnsupportedError(f"No config can describe a mixture of {' and '.join(sorted(map(str, packed)))}")
     return packed.pop().to_entry([module for module, own in formats.items() if not own.is_packed])

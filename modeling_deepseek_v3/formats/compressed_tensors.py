@@ -44,7 +44,7 @@ class CompressedTensorsScheme(Scheme):
         return (format, replace(format, unused=())) if getattr(format, "unused", ()) else (format,)  # type: ignore[call-arg]
 
     def with_plain(self, projections: Sequence[str]) -> Entry:
-        return {**(self.entry or {}), "ignore": [*self._ignored, *projections]}
+        return {**(self.entry or {}), "ignore": [*self._ignored, *self._still_packed(projections)]}
 
 
 def _pattern_of(item: str) -> str | None:

@@ -109,7 +109,9 @@ class Fp8Scheme(Scheme):
         return PLAIN if is_plain else self.formats[0]
 
     def with_plain(self, projections: Sequence[str]) -> Entry:
-        return {**(self.entry or {}), "modules_to_not_convert": [*(self._plain or ["lm_head"]), *projections]}
+        """The list is written anew, since layers that it names may have been renumbered."""
+        kept = {name: value for name, value in (self.entry or {}).items() if name != "ignored_layers"}
+        return kept | {"modules_to_not_convert": ["lm_head", *projections]}
 
 
 def _compile(item: str) -> re.Pattern[str]:

@@ -41,4 +41,4 @@ class ModelOptScheme(Scheme):
         return (format, Nvfp4(is_modelopt=True)) if format.is_packed else (format,)
 
     def with_plain(self, projections: Sequence[str]) -> Entry:
-        return {**(self.entry or {}), "ignore": [*self._plain, *projections]}
+        return {**(self.entry or {}), "ignore": [*self._plain, *self._still_packed(projections)]}

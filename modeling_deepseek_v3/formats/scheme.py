@@ -36,8 +36,11 @@ class Scheme:
         return (format,)
 
     def with_plain(self, projections: Sequence[str]) -> Entry | None:
-        """The entry, changed to leave these plain too."""
+        """The entry, changed to leave all these plain."""
         return self.entry
+
+    def _still_packed(self, projections: Sequence[str]) -> list[str]:
+        return [projection for projection in projections if self.format_of(projection).is_packed]
 
 
 def names_in(entry: Entry, *fields: str) -> list[str]:

@@ -102,7 +102,7 @@ class AwqScheme(Scheme):
         return PLAIN if self._is_plain(projection) else self.formats[0]
 
     def with_plain(self, projections: Sequence[str]) -> Entry:
-        return {**(self.entry or {}), "modules_to_not_convert": [*self._plain, *projections]}
+        return {**(self.entry or {}), "modules_to_not_convert": [*self._plain, *self._still_packed(projections)]}
 
 
 def _is_whole(item: str) -> bool:
@@ -130,7 +130,8 @@ class GptqScheme(Scheme):
         return (format, replace(format, has_groups=False)) if isinstance(format, Gptq) else (format,)
 
     def with_plain(self, projections: Sequence[str]) -> Entry:
-        return {**(self.entry or {}), "dynamic": {f"-:{module}": {} for module in projections} | self._rules}
+        skipping: dict[str, object] = {f"-:{module}": {} for module in self._still_packed(projections)}
+        return {**(self.entry or {}), "dynamic": skipping | self._rules}
 
 
 def _skipped(rule: str) -> str:

@@ -10,8 +10,8 @@ from ..layers.attention import registered_attention
 from ..layers.experts import Experts
 from ..layers.feed_forward import DeepseekV3MLP, swiglu_of
 from ..layers.fusion import ORDINARY_TENSORS, is_untouched, weight_of
-from ..layers.matrix import format_of
-from ..ops import LowRank, SwiGLU
+from ..layers.matrix import HoldsMatrix
+from ..ops import LowRank, SwiGLU, can_capture
 
 _PACKAGE = __name__.partition(".")[0]
 _OWN_CODE = (f"{_PACKAGE}.layers.", f"{_PACKAGE}.modeling")
@@ -39,13 +39,15 @@ def _facts(module: Any, is_expert: bool = False) -> tuple[object, ...]:
     """A replay runs no Python, so a kernel must stand in for each module, unless it is an untouched one of ours."""
     must_fuse = is_expert or type(module) is DeepseekV3MLP
     if (operand := swiglu_of(module) if must_fuse else weight_of(module)) is not None:
-        if any(weight.format.decodes_on_host for weight in (operand if isinstance(operand, SwiGLU) else [operand])):
+        if not all(map(can_capture, operand if isinstance(operand, SwiGLU) else [operand])):
             raise _CannotCapture
         return operand
     is_known = type(module) in (nn.Embedding, nn.ModuleList) or type(module).__module__.startswith(_OWN_CODE)
     if must_fuse or not (is_known and is_untouched(module, but_for_recorders=True)):
         raise _CannotCapture
-    if module.training or getattr(module, "depends_on_length", False) or format_of(module).decodes_on_host:
+    if module.training or getattr(module, "depends_on_length", False):
+        raise _CannotCapture
+    if isinstance(module, HoldsMatrix) and not can_capture(module.operand()):
         raise _CannotCapture
     tensors = *module._parameters.values(), *module._buffers.values()
     children = (_facts(child, isinstance(module, Experts)) for child in module._modules.values())

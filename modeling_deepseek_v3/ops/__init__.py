@@ -26,6 +26,7 @@ __all__ = [
     "Weight",
     "add",
     "add_rms_norm",
+    "can_capture",
     "dequantize",
     "expanded_attention",
     "experts",
@@ -58,6 +59,14 @@ def repack(weight: Weight, format: Format, dtype: torch.dtype) -> Weight:
     if format == weight.format:
         return weight
     return quantize(dequantize(weight, torch.float32) if weight.format.is_packed else weight.data, format)
+
+
+def can_capture(weight: Weight) -> bool:
+    """Whether a step that uses it can be replayed, which runs no Python."""
+    if not weight.format.is_packed:
+        return True
+    kernels = backend(weight.data, torch.float32)
+    return not weight.format.decodes_on_host and (not hasattr(kernels, "can_capture") or kernels.can_capture(weight))
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:

@@ -200,7 +200,7 @@ def test_a_single_file_and_a_config_with_a_bom_are_read(fp8_folder, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"to": "int4"}, "must be one of fp8, bf16, fp16"),
+        ({"to": "int3"}, "must be one of fp8, int4, bf16, fp16"),
         ({"to": "bf16", "ue8m0": True}, "needs --to fp8"),
         ({"layers": 0}, "from 1 to 3"),
         ({"layers": 4}, "from 1 to 3"),

@@ -5,9 +5,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, CompileConfig, StaticCache
 
+from modeling_deepseek_v3.generation.fingerprint import fingerprint
 from modeling_deepseek_v3.ops import KeyMask, Routing, Slots, kernels, reference, traced
 from tests.cuda.operands import FP32, feed_forward, weight
-from tests.support import assert_close, token_ids, write_checkpoint
+from tests.formats.checkpoints import ENTRIES, write_pair
+from tests.support import assert_close, stock_model, token_ids, write_checkpoint
 
 
 def test_prefill_and_decode_in_the_interpreter_match_stock(model, stock, interpreter):
@@ -16,6 +18,22 @@ def test_prefill_and_decode_in_the_interpreter_match_stock(model, stock, interpr
     first = model(ids[:, :5], attention_mask=mask[:, :5], use_cache=True)
     last = model(ids[:, 5:], attention_mask=mask, cache=first.cache)
     assert_close(torch.cat([first.logits, last.logits], 1)[mask.bool()], expected[mask.bool()], 1e-5)
+
+
+def test_a_4_bit_model_in_the_interpreter_matches_stock(tmp_path, interpreter):
+    packed, expanded = write_pair(tmp_path, ENTRIES["kimi"])
+    model, ids = AutoModelForCausalLM.from_pretrained(packed, dtype=FP32), token_ids(1, 3)
+    first = model(ids[:, :2], use_cache=True)
+    last = model(ids[:, 2:], cache=first.cache)
+    assert_close(torch.cat([first.logits, last.logits], 1), stock_model(expanded)(ids).logits, 1e-5)
+
+
+def test_a_step_is_not_captured_if_a_matrix_has_no_decoder(tmp_path, interpreter):
+    model = AutoModelForCausalLM.from_pretrained(write_pair(tmp_path, ENTRIES["kimi"])[0])
+    assert fingerprint(model) is not None
+    projection = model.model.layers[1].mlp.experts[0].up_proj
+    projection.weight_scale = projection.weight_scale.repeat_interleave(2, 1)[:, ::2]
+    assert fingerprint(model) is None
 
 
 def test_adapter_gradients_in_the_interpreter_match_the_reference(tmp_path, interpreter, monkeypatch):
