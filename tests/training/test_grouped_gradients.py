@@ -44,6 +44,8 @@ def test_outputs_and_gradients_equal_the_definitions(kinds, tokens, top_k):
     output, wanted = autograd.experts(x, indices, gates, weights), reference.experts(x, indices, gates, weights)
     actual = [output, *torch.autograd.grad(output, leaves, direction)]
     expected = [wanted, *torch.autograd.grad(wanted, leaves, direction, materialize_grads=True)]
+    for results in (actual, expected):  # a lone gate's gradient may be near zero by chance, so that of x joins it
+        results[1:3] = [torch.cat(results[1:3], 1)]
     for one, other in zip(actual, expected, strict=True):
         if other.any():
             assert_close(one, other)

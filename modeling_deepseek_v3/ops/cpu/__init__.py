@@ -1,13 +1,14 @@
 """Kernels for AVX-512, AVX2 and NEON, compiled by Numba on first use and cached."""
 
 from .attention import absorbed_attention, expanded_attention
-from .fp8 import dequantize, quantize
-from .gradients import grouped_linear, grouped_outer, input_gradient
+from .fp8 import quantize
+from .gradients import grouped_linear, grouped_outer
 from .norm import add, add_rms_norm, rms_norm
-from .projections import experts, linear, swiglu
+from .projections import experts, input_gradient, linear, swiglu
 from .rope import rope_and_store
 from .routing import route
 from .target import IS_SUPPORTED
+from .values import dequantize
 
 DIFFERENTIATES_ATTENTION = True
 

@@ -1,6 +1,5 @@
 """The two forms of latent attention."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -8,22 +7,23 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ...formats.gguf import SplitUpProjection
 from .. import reference
 from ..derivatives import with_all_derivatives
 from ..operands import KeyMask, Weight
 from .flash import Shape, attend
 from .flash_gradient import gradients
 from .groups import interleaved_groups
-from .language import F32, Integer, Value, loop, minimum, read, round_up, write
-from .launch import Kernel, address_of, reserve
-from .matrices import Entry, is_plain, tabulate, windows
-from .product import Rows, multiply
-from .target import CACHE_LINE, LANES
-from .tiles import SPAN
-from .vectors import FP8, FP8_GAIN, VECTOR, clear, copy, fma, load, load_scalar, prefetch, spread, strips
+from .language import Integer, Real, Value, Variable, ceil_div, loop, minimum, round_up
+from .launch import Kernel, reserve
+from .matrices import NO_ADAPTER, Table, adapted, adapter_words, is_plain, tabulate, windows
+from .packing import Rows
+from .product import Finish, multiply
+from .target import CACHE_LINE
+from .vectors import clear, copy, fma, load, load_scalar, spread, store, strips
 
-_ROWS_AT_ONCE = 4
-_value_windows = lru_cache(maxsize=256)(windows)
+_QUERIES_PER_TASK = 32
+_windows = lru_cache(maxsize=1024)(windows)
 
 
 def expanded_attention(query: Tensor, expanded: Tensor, rope_keys: Tensor, mask: KeyMask, scale: float) -> Tensor:
@@ -59,26 +59,45 @@ def absorbed_attention(
     query: Tensor, latents: Tensor, rope_keys: Tensor, up: Weight, mask: KeyMask, scale: float
 ) -> Tensor:
     (batch, queries, heads, width), rank, rotary = query.shape, latents.shape[-1], rope_keys.shape[-1]
-    table, dtype, plain = tabulate((up,)), query.dtype, width - rotary
-    if table is None or table.layout.columns != rank or not _fits(query, latents, rope_keys, mask):
+    dtype, plain = query.dtype, width - rotary
+    to_latent, to_value = _by_head(up, heads, plain) if up.shape[1] == rank else (None, None)
+    if to_latent is None or to_value is None or not _fits(query, latents, rope_keys, mask):
         return reference.absorbed_attention(query, latents, rope_keys, up, mask, scale)
-    layout, tokens, query = table.layout, batch * queries, query.contiguous()
-    per_head, size = layout.rows // heads, dtype.itemsize
+    query, size, count = query.contiguous(), dtype.itemsize, batch * queries * heads
+    groups = interleaved_groups(heads, batch * queries)
 
-    absorbed = reserve("absorbed", tokens * heads * (rank + rotary) * size)
-    _absorb(
-        heads, round_up((rank + table.rank + 2 * LANES) * 4, CACHE_LINE), address_of(table.entries), layout.block[0],
-        per_head, query.data_ptr(), absorbed, tokens, heads, rank,
-        dtype=dtype, weight=layout.dtype, adapter=table.adapter_dtype, plain=plain, rotary=rotary,
+    carried, absorbed = reserve("carried", count * rank * 4), reserve("absorbed", count * (rank + rotary) * size)
+    multiply(Rows(query.data_ptr(), dtype, count, width * size), to_latent, groups, carried, Finish.STORE_FP32)
+    adapter = adapter_words(up.adapters[0]) if up.adapters else NO_ADAPTER
+    _complete(
+        ceil_div(count, _QUERIES_PER_TASK), round_up(adapter[2] * 4, CACHE_LINE), query.data_ptr(), carried, absorbed,
+        count, heads, plain + to_value.outputs, rank, *adapter,
+        dtype=dtype, adapter=to_value.adapter_dtype, plain=plain, rotary=rotary,
     )  # fmt: skip
-    mixed = Rows(reserve("mixed", tokens * heads * rank * size), dtype, tokens * heads, rank * size)
+    mixed = Rows(reserve("mixed", count * rank * size), dtype, count, rank * size)
     shape = Shape(dtype, rank, rotary, value=rank, value_offset=0)
     attend(absorbed, mixed.address, (batch, queries, heads), latents, rope_keys, shape, mask, scale)
 
-    out = query.new_empty(batch, queries, heads, per_head - plain)
-    to_value = _value_windows(table, range(plain, layout.rows, per_head), per_head - plain)
-    multiply(mixed, to_value, interleaved_groups(heads, tokens), out.data_ptr())
+    out = query.new_empty(batch, queries, heads, to_value.outputs)
+    multiply(mixed, to_value, groups, out.data_ptr())
     return out
+
+
+def _by_head(up: Weight, heads: int, plain: int) -> tuple[Table | None, Table | None]:
+    """Each head's matrix from a query to the latent's space, without adapters, and that from there to its value."""
+    (rows, rank), format = up.shape, up.format
+    per_head, value = rows // heads, rows // heads - plain
+    if not isinstance(format, SplitUpProjection):
+        table = tabulate((up,))
+        keys = table and _windows(table, range(0, rows, per_head), plain)
+        return keys and keys.turned(), table and _windows(table, range(plain, rows, per_head), value)
+    keys = tabulate((Weight(up.data, format=format.key_format),))
+    values = tabulate((Weight(up.scales[0], format=format.value_format),))
+    if not (keys and values) or (keys.inputs, values.outputs, values.inputs) != (plain, heads * value, rank):
+        return None, None
+    values = adapted(values, up.adapters, rows) if up.adapters else values
+    to_value = values and _windows(values, range(0, heads * value, value), value, range(plain, rows, per_head))
+    return _windows(keys, range(0, heads * rank, rank), rank), to_value
 
 
 def _fits(query: Tensor, keys: Tensor, rope_keys: Tensor, mask: KeyMask) -> bool:
@@ -97,57 +116,33 @@ def _fits(query: Tensor, keys: Tensor, rope_keys: Tensor, mask: KeyMask) -> bool
 
 
 @Kernel
-def _absorb(
-    head: Value, scratch: Value, table: Value, block_height: Value, per_head: Value, query: Value, absorbed: Value,
-    tokens: Value, heads: Value, rank: Value,
-    *, dtype: torch.dtype, weight: torch.dtype, adapter: torch.dtype | None, plain: int, rotary: int,
+def _complete(
+    task: Value, shrunk: Value, query: Value, carried: Value, absorbed: Value, count: Value, heads: Value,
+    per_head: Value, rank: Value, a: Value, b: Value, low_rank: Value, scaling: Real,
+    *, dtype: torch.dtype, adapter: torch.dtype | None, plain: int, rotary: int,
 ) -> None:  # fmt: skip
-    """Carry one head of each query into the latent's space, through the rows of the matrix that make its keys."""
-    entry, size, top = Entry(table, 0, weight, rank, block_height), dtype.itemsize, head * per_head
-    sums, shrunk = scratch, scratch + round_up(rank, LANES) * 4
-    for token in loop(0, tokens):
-        source = query + (token * heads + head) * ((plain + rotary) * size)
-        target = absorbed + (token * heads + head) * (rank + rotary) * size
-
-        def factor(row: Value, source: Value = source) -> Value:
-            return load_scalar(dtype, source + row * size)
-
-        clear(sums, round_up(rank, LANES))
-        _add_rows(weight, lambda row: entry.matrix.row(top + row), factor, plain, rank, sums)
+    """Add the adapter's share to each query that was carried into the latent's space, and append its rotary part."""
+    size = dtype.itemsize
+    for index in loop(task * _QUERIES_PER_TASK, minimum((task + 1) * _QUERIES_PER_TASK, count)):
+        source, target = query + index * ((plain + rotary) * size), absorbed + index * (rank + rotary) * size
+        sums = carried + index * rank * 4
         if adapter is not None:
-            clear(shrunk, round_up(entry.rank, LANES))
-            b_rows = _rows_at(entry.b + top * entry.rank * adapter.itemsize, entry.rank * adapter.itemsize)
-            _add_rows(adapter, b_rows, factor, plain, entry.rank, shrunk)
-            a_rows = _rows_at(entry.a, rank * adapter.itemsize)
-            _add_rows(adapter, a_rows, lambda row: read(shrunk + row * 4, F32) * entry.scaling, entry.rank, rank, sums)
+            key_rows = b + index % heads * per_head * low_rank * adapter.itemsize
+            clear(shrunk, low_rank)
+            _add_rows(adapter, key_rows, plain, low_rank, dtype, source, scaling, shrunk)
+            _add_rows(adapter, a, low_rank, rank, torch.float32, shrunk, 1.0, sums)
         copy(torch.float32, sums, dtype, target, rank)
         copy(dtype, source + plain * size, dtype, target + rank * size, rotary)
 
 
-_Locate = Callable[[Value], tuple[Value, Value]]
-
-
-def _rows_at(address: Value, stride: Value) -> _Locate:
-    return lambda row: (address + row * stride, address)
-
-
 def _add_rows(
-    dtype: torch.dtype, locate: _Locate, factor: Callable[[Value], Value], rows: Integer, width: Value, sums: Value
-) -> None:
-    """sums += Σ factor(row) × the row that `locate` finds"""
-    whole = rows // _ROWS_AT_ONCE * _ROWS_AT_ONCE
-    for first, last, height in ((0, whole, _ROWS_AT_ONCE), (whole, rows, 1)):
-        for top in loop(first, last, height):
-            lines = [(*locate(top + row), factor(top + row)) for row in range(height)]
-            for left in loop(0, width, SPAN):
-                gains = [
-                    spread(gain * read(scales + left // SPAN * 4, F32) * FP8_GAIN if dtype == FP8 else gain)
-                    for _, scales, gain in lines
-                ]
-                for line in range(0, height * SPAN * dtype.itemsize, CACHE_LINE):
-                    prefetch(lines[0][0] + left * (height * dtype.itemsize) + line + 4096, keep=False)
-                for offset, count in strips(minimum(width - left, SPAN)):
-                    running = read(sums + (left + offset) * 4, VECTOR)
-                    for (data, _, _), gain in zip(lines, gains, strict=True):
-                        running = fma(load(dtype, data + (left + offset) * dtype.itemsize, count), gain, running)
-                    write(sums + (left + offset) * 4, running)
+    dtype: torch.dtype, matrix: Value, rows: Integer, width: Value, factor_dtype: torch.dtype, factors: Value,
+    gain: Value | float, sums: Value,
+) -> None:  # fmt: skip
+    """sums += gain × Σ factors[row] × matrix[row], for an adapter's small matrices"""
+    for offset, count in strips(width):
+        running = Variable(load(torch.float32, sums + offset * 4, count))
+        for row in loop(0, rows):
+            factor = spread(load_scalar(factor_dtype, factors + row * factor_dtype.itemsize) * gain)
+            running.set(fma(load(dtype, matrix + (row * width + offset) * dtype.itemsize, count), factor, running))
+        store(torch.float32, sums + offset * 4, running, count)

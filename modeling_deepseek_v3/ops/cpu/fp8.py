@@ -1,4 +1,4 @@
-"""Whole matrices to and from block FP8, bit for bit as `reference` does it."""
+"""Whole matrices to block FP8, bit for bit as `reference` does it."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,11 @@ from torch import Tensor
 from ...formats import BlockFp8, Format
 from ...formats.fp8 import LARGEST
 from .. import reference
-from ..operands import FLOATS, Weight
+from ..operands import Weight
 from .language import F32, I32, Value, Variable, call, ceil_div, loop, maximum, minimum, read, write
 from .launch import Kernel
-from .matrices import lies_as_declared
 from .target import LANES
-from .vectors import FP8, FP8_GAIN, filled, load, store, strips
+from .vectors import FP8, filled, load, store, strips
 
 _ROWS_PER_TASK = 32
 
@@ -23,23 +22,11 @@ def quantize(matrix: Tensor, format: Format) -> Weight:
     largest = matrix.new_zeros(format.grid(matrix.shape), dtype=torch.float32)
     _largest(len(largest), 0, matrix.data_ptr(), largest.data_ptr(), *matrix.shape, *format.block, dtype=matrix.dtype)
     scale, codes = format.scales_for(largest), torch.empty_like(matrix, dtype=FP8)
-    _convert(matrix, scale, format.block, codes)
-    return Weight(codes, (scale,), format)
-
-
-def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    if not (isinstance(weight.format, BlockFp8) and dtype in FLOATS and lies_as_declared(weight)):
-        return reference.dequantize(weight, dtype)
-    matrix = weight.data.new_empty(weight.shape, dtype=dtype)
-    _convert(weight.data, weight.scales[0], weight.format.block, matrix)
-    return matrix
-
-
-def _convert(source: Tensor, scale: Tensor, block: tuple[int, int], target: Tensor) -> None:
-    _rescale(
-        ceil_div(len(source), _ROWS_PER_TASK), 0, source.data_ptr(), scale.data_ptr(), target.data_ptr(),
-        *source.shape, *block, source_dtype=source.dtype, target_dtype=target.dtype,
+    _encode(
+        ceil_div(len(matrix), _ROWS_PER_TASK), 0, matrix.data_ptr(), scale.data_ptr(), codes.data_ptr(), *matrix.shape,
+        *format.block, dtype=matrix.dtype,
     )  # fmt: skip
+    return Weight(codes, (scale,), format)
 
 
 @Kernel
@@ -59,18 +46,14 @@ def _largest(
 
 
 @Kernel
-def _rescale(
+def _encode(
     task: Value, _: Value, source: Value, scales: Value, target: Value, rows: Value, columns: Value, height: Value,
-    width: Value, *, source_dtype: torch.dtype, target_dtype: torch.dtype,
+    width: Value, *, dtype: torch.dtype,
 ) -> None:  # fmt: skip
     for row in loop(task * _ROWS_PER_TASK, minimum((task + 1) * _ROWS_PER_TASK, rows)):
         own_scales = scales + row // height * ceil_div(columns, width) * 4
         for block in loop(0, ceil_div(columns, width)):
             scale, first = read(own_scales + block * 4, F32), row * columns + block * width
             for offset, count in strips(minimum(columns - block * width, width)):
-                value = load(source_dtype, source + (first + offset) * source_dtype.itemsize, count)
-                if source_dtype == FP8:
-                    value = value * FP8_GAIN * scale
-                else:
-                    value = minimum(maximum(value / scale, -LARGEST), LARGEST)
-                store(target_dtype, target + (first + offset) * target_dtype.itemsize, value, count)
+                value = load(dtype, source + (first + offset) * dtype.itemsize, count) / scale
+                store(FP8, target + first + offset, minimum(maximum(value, -LARGEST), LARGEST), count)

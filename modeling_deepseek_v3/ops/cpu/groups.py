@@ -1,6 +1,6 @@
 """Which rows of activations meet which matrix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from .language import F32, Value, Variable, item, loop, read, when, write
 from .launch import Kernel, address_of, reserve
+from .tiles import MANY_TOKENS
 from .vectors import clear
 
 _SPAN_BYTES = 3 * 8
@@ -18,6 +19,7 @@ class Groups(NamedTuple):
 
     length: int
     pairs: int  # no `stop` is larger
+    sizes: frozenset[int]  # the lengths that spans may have, with MANY_TOKENS for all beyond a few
     spans: int  # the addresses of int64 arrays
     sources: int
     targets: int
@@ -32,13 +34,14 @@ def span_of(spans: Value, group: Value) -> tuple[Value, Value, Value]:
 
 def interleaved_groups(groups: int, tokens: int) -> Groups:
     """Row i of both input and output belongs to matrix i % groups."""
-    return _in_memory(_interleaved(groups, tokens), groups, groups * tokens)
+    return _in_memory(_interleaved(groups, tokens), groups, groups * tokens, (tokens,))
 
 
 def consecutive_groups(ranges: Sequence[tuple[int, int]], rows: int) -> Groups:
     """Rows ranges[g] of both input and output belong to matrix g."""
     spans = np.array([(matrix, *bounds) for matrix, bounds in enumerate(ranges)], np.int64)
-    return _in_memory(spans.tobytes() + np.arange(rows, dtype=np.int64).tobytes(), len(ranges), rows)
+    memory = spans.tobytes() + np.arange(rows, dtype=np.int64).tobytes()
+    return _in_memory(memory, len(ranges), rows, (stop - start for start, stop in ranges))
 
 
 def by_expert(indices: int, gates: int, tokens: int, top_k: int, present: tuple[int, ...]) -> tuple[Groups, Groups]:
@@ -52,15 +55,18 @@ def by_expert(indices: int, gates: int, tokens: int, top_k: int, present: tuple[
         1, len(present) * 8, indices, gates, pairs, top_k, address_of(places), len(places) // 8, len(present), spans,
         count, own_tokens, order, own_gates,
     )  # fmt: skip
-    return Groups(count, pairs, spans, own_tokens, order), Groups(
-        count, pairs, spans, order, own_tokens, own_gates, tokens
-    )
+    shared = count, pairs, _sizes(range(min(tokens, MANY_TOKENS) + 1)), spans
+    return Groups(*shared, own_tokens, order), Groups(*shared, order, own_tokens, own_gates, tokens)
 
 
-def _in_memory(spans_then_rows: bytes, count: int, pairs: int) -> Groups:
+def _sizes(lengths: Iterable[int]) -> frozenset[int]:
+    return frozenset(min(length, MANY_TOKENS) for length in lengths if length > 0)
+
+
+def _in_memory(spans_then_rows: bytes, count: int, pairs: int, lengths: Iterable[int]) -> Groups:
     spans = address_of(spans_then_rows)
     rows = spans + count * _SPAN_BYTES
-    return Groups(count, pairs, spans, rows, rows, 0, 0, spans_then_rows)
+    return Groups(count, pairs, _sizes(lengths), spans, rows, rows, 0, 0, spans_then_rows)
 
 
 @lru_cache(maxsize=64)

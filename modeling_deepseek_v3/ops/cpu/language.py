@@ -156,6 +156,13 @@ def shuffle(first: Value, second: Value, lanes: Iterable[int]) -> Value:
     return Value(builder.get().shuffle_vector(first.llvm, second.llvm, constant(I32, list(lanes)).llvm))
 
 
+def local(size: int) -> Value:
+    """The address of so many bytes on the stack."""
+    slot = cgutils.alloca_once(builder.get(), ir.ArrayType(I8, size))
+    slot.align = 64
+    return Value(builder.get().ptrtoint(slot, I64))
+
+
 def pointer(address: Value, pointee: ir.Type) -> Value:
     return Value(builder.get().inttoptr(address.llvm, pointee.as_pointer()))
 
@@ -180,6 +187,12 @@ def call(name: str, result: ir.Type, *arguments: Value) -> Value:
     values = [argument.llvm for argument in arguments]
     kind = ir.FunctionType(result, [value.type for value in values])
     return Value(builder.get().call(cgutils.get_or_insert_function(builder.get().module, kind, name), values))
+
+
+def invoke(function: Value, *arguments: Value) -> None:
+    """Call the C function at an address."""
+    values = [argument.llvm for argument in arguments]
+    builder.get().call(pointer(function, ir.FunctionType(ir.VoidType(), [value.type for value in values])).llvm, values)
 
 
 def _llvm(value: Integer) -> ir.Value:

@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 
 from .. import recording
 from .disk_cache import compile_cached, unique_name
-from .language import F32, I32, I64, Real, Value, builder, item, loop, pointer, read, when, write
+from .language import F32, I32, I64, Real, Value, builder, invoke, item, local, loop, pointer, read, when, write
 from .target import CACHE_LINE
 
 _loaded: list[object] = []  # the code behind each function pointer
@@ -42,7 +42,8 @@ class Kernel:
     def __call__(self, tasks: int, scratch_bytes: int, *arguments: Any, **constants: Any) -> None:
         """Threads take tasks in order until none is left."""
         key = tuple(constants.values())
-        entry = self._compiled.get(key) or self._compiled.setdefault(key, self._compile(constants))
+        if (entry := self._compiled.get(key)) is None:
+            entry = self._compiled[key] = _compile(self._emit.__name__, constants, self._emit_worker)
         threads = torch.get_num_threads() if tasks > 1 else 1
         scratch = reserve("scratch", threads * scratch_bytes) if scratch_bytes else 0
         block = self._block_type.from_buffer_copy(self._pack(0, 0, tasks, scratch, scratch_bytes, *arguments))
@@ -51,18 +52,6 @@ class Kernel:
             if not (recorded.steps and isinstance(recorded.steps[-1], _Launches)):
                 recorded.steps.append(_Launches())
             recorded.steps[-1].add(entry, block, threads)  # type: ignore[attr-defined]
-
-    def _compile(self, constants: dict[str, Any]) -> Any:
-        name = unique_name(self._emit.__name__, constants)
-        _emitters[name] = partial(self._emit_worker, constants)
-
-        def entry(block: int) -> None:
-            _emit_named(name, block)
-
-        entry.__qualname__ = name
-        compiled = compile_cached(entry, numba.void(numba.types.voidptr))
-        _loaded.append(compiled)
-        return compiled.ctypes
 
     def _emit_worker(self, constants: dict[str, Any], block: Value) -> None:
         code = builder.get()
@@ -84,6 +73,44 @@ class Kernel:
         self._emit(task, scratch, *arguments, **constants)
         code.branch(next_task)
         code.position_at_end(done)
+
+
+class Routine:
+    """Decorates `emit(*arguments, **constants)`: code that kernels call by its address, and that is compiled apart."""
+
+    def __init__(self, emit: Callable[..., None]) -> None:
+        self._emit = emit
+        self._count = sum(p.kind is not p.KEYWORD_ONLY for p in inspect.signature(emit).parameters.values())
+        self._addresses: dict[tuple[Any, ...], int] = {}
+
+    def address(self, **constants: Any) -> int:
+        if (key := tuple(constants.values())) not in self._addresses:
+            self._addresses[key] = _pointer_to(_compile(self._emit.__name__, constants, self._emit_body))
+        return self._addresses[key]
+
+    def call(self, address: Value, *arguments: Value) -> None:
+        """From within a kernel."""
+        block = local(8 * self._count)
+        for index, argument in zip(range(self._count), arguments, strict=True):
+            write(block + index * 8, argument)
+        invoke(address, block)
+
+    def _emit_body(self, constants: dict[str, Any], block: Value) -> None:
+        self._emit(*(item(block, index) for index in range(self._count)), **constants)
+
+
+def _compile(stem: str, constants: dict[str, Any], emit: Callable[[dict[str, Any], Value], None]) -> Any:
+    """A C function of the address of a block of words."""
+    name = unique_name(stem, constants)
+    _emitters[name] = partial(emit, constants)
+
+    def entry(block: int) -> None:
+        _emit_named(name, block)
+
+    entry.__qualname__ = name
+    compiled = compile_cached(entry, numba.void(numba.types.voidptr))
+    _loaded.append(compiled)
+    return compiled.ctypes
 
 
 def _start(entry: Any, block: Any, threads: int) -> None:
@@ -110,10 +137,6 @@ class _Launches:
 
 @Kernel
 def _relaunch(_: Value, __: Value, table: Value, words: Value, run_on_threads: Value) -> None:
-    def invoke(function: Value, *arguments: Value) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [argument.llvm.type for argument in arguments])
-        builder.get().call(pointer(function, kind).llvm, [argument.llvm for argument in arguments])
-
     for first in loop(0, words, 3):
         entry, block, threads = (item(table, first + field) for field in range(3))
         for counter in (_NEXT_TASK, _NEXT_WORKER):

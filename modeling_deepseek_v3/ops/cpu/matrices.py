@@ -2,114 +2,114 @@
 
 import struct
 from collections.abc import Iterable
-from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from ...formats import BlockFp8, Format
-from ..operands import FLOATS, Weight
+from ..operands import FLOATS, LowRank, Weight
+from .decoder import MOST_PARTS, Decoder, storage_of
 from .language import F32, Value, item, read
-from .tiles import SPAN, Matrix
 
-_ENTRY = struct.Struct("6qf4x")
-ENTRY_BYTES = _ENTRY.size
-
-
-class Layout(NamedTuple):
-    """What all the matrices of one launch have in common."""
-
-    dtype: torch.dtype
-    rows: int
-    columns: int
-    block: tuple[int, int]
+# The adapter's a, b, rank and scaling; the decoder's place in the table; the words of a `Matrix`.
+_ENTRY = struct.Struct(f"3qf4xq{5 + MOST_PARTS}q")
+_B, _RANK, _KIND, _MATRIX, _TOP, _LEFT = 1, 2, 4, 5, 8, 9
+NO_ADAPTER = 0, 0, 0, 0.0
 
 
 class Table(NamedTuple):
-    layout: Layout
+    """Matrices of one shape, in any formats."""
+
+    outputs: int
+    inputs: int
+    decoders: tuple[Decoder, ...]
     entries: bytes
     adapter_dtype: torch.dtype | None
     rank: int  # the largest
+    is_turned: bool = False
+
+    def turned(self) -> "Table":
+        """The transposes, without adapters."""
+        return Table(self.inputs, self.outputs, self.decoders, self.entries, None, 0, not self.is_turned)
+
+    def sums_across(self, decoder: Decoder) -> bool:
+        """Whether the inputs are the stored rows."""
+        return decoder.is_transposed != self.is_turned
 
 
 def tabulate(weights: Iterable[Weight]) -> Table | None:
-    """None unless the kernels can read all of the weights, and read them alike."""
-    kinds: set[tuple] = set()
-    adapter_dtypes, entries, largest_rank = set(), [], 0
+    """None unless the kernels can read all of the weights, and these have one shape."""
+    decoders: dict[Decoder, int] = {}
+    shapes, adapter_dtypes, entries, largest_rank = set(), set(), [], 0
     for data, scales, format, _, adapters in weights:
-        if not (data.is_cpu and data.is_contiguous()):
+        facts: list[object] = []
+        addresses = []
+        for part in (data, *scales):
+            if not (part.is_cpu and part.is_contiguous()):
+                return None
+            facts += part.dtype, part.shape
+            addresses.append(part.data_ptr())
+        if (storage := storage_of(format, *facts)) is None:
             return None
-        kind, scale_address = (format, data.dtype, data.shape), 0
-        for scale in scales:
-            if not (scale.is_cpu and scale.is_contiguous()):
-                return None
-            kind, scale_address = (*kind, scale.dtype, scale.shape), scale.data_ptr()  # type: ignore[assignment]
-        kinds.add(kind)
-        adapter: tuple[float, ...] = (0, 0, 0, 0.0)
+        decoder, shape, *sizes = storage
+        shapes.add(shape)
+        adapter = NO_ADAPTER
         if adapters:
-            a, b, scaling, dropout = adapters[0]
-            rank = a.shape[0]
-            fits = (b.shape, a.shape) == ((data.shape[0], rank), (rank, data.shape[1]))
-            if (
-                len(adapters) > 1
-                or dropout
-                or not (fits and a.is_cpu and a.is_contiguous() and b.is_cpu and b.is_contiguous())
-            ):
+            if not _is_readable(adapters, shape):
                 return None
-            adapter_dtypes |= {a.dtype, b.dtype}
-            adapter, largest_rank = (a.data_ptr(), b.data_ptr(), rank, scaling), max(largest_rank, rank)
-        entries.append(_ENTRY.pack(data.data_ptr(), scale_address, 0, *adapter))
-    if len(kinds) != 1 or len(adapter_dtypes) > 1 or not adapter_dtypes.issubset(FLOATS):
+            adapter = adapter_words(adapters[0])
+            adapter_dtypes.add(adapters[0].a.dtype)
+            largest_rank = max(largest_rank, len(adapters[0].a))
+        kind = decoders.setdefault(decoder, len(decoders))
+        entries.append(_ENTRY.pack(*adapter, kind, *sizes, 0, 0, *(addresses + [0] * MOST_PARTS)[:MOST_PARTS]))
+    if len(shapes) != 1 or len(adapter_dtypes) > 1:
         return None
-    layout = _layout(*kinds.pop())
-    if layout is None:
+    return Table(*shapes.pop(), tuple(decoders), b"".join(entries), next(iter(adapter_dtypes), None), largest_rank)
+
+
+def adapted(table: Table, adapters: tuple[LowRank, ...], outputs: int) -> Table | None:
+    """A table's one matrix, with the adapter of a larger one that has so many outputs. `windows` finds its rows."""
+    if not _is_readable(adapters, (outputs, table.inputs)):
         return None
-    return Table(layout, b"".join(entries), adapter_dtypes.pop() if adapter_dtypes else None, largest_rank)
+    entries = _ENTRY.pack(*adapter_words(adapters[0]), *_ENTRY.unpack(table.entries)[_KIND:])
+    return table._replace(entries=entries, adapter_dtype=adapters[0].a.dtype, rank=len(adapters[0].a))
 
 
-def windows(table: Table, first_rows: range, rows: int) -> Table:
-    """Some rows at each of several places in a table's one matrix, as matrices of their own."""
-    data, scales, _, *adapter = _ENTRY.unpack(table.entries)
-    entries = b"".join(_ENTRY.pack(data, scales, first, *adapter) for first in first_rows)
-    return table._replace(layout=table.layout._replace(rows=rows), entries=entries)
+def adapter_words(adapter: LowRank) -> tuple[int, int, int, float]:
+    return adapter.a.data_ptr(), adapter.b.data_ptr(), len(adapter.a), adapter.scaling
 
 
-def addresses(table: Table) -> list[tuple[int, int]]:
-    """Of each matrix, and of its scales."""
-    return [entry[:2] for entry in _ENTRY.iter_unpack(table.entries)]
+def _is_readable(adapters: tuple[LowRank, ...], shape: tuple[int, ...]) -> bool:
+    (a, b, _, dropout), *others = adapters
+    is_simple = not (others or dropout) and a.dtype in FLOATS
+    return is_simple and is_plain(a, a.dtype, (len(a), shape[1])) and is_plain(b, a.dtype, (shape[0], len(a)))
+
+
+def windows(table: Table, firsts: range, outputs: int, adapter_firsts: range | None = None) -> Table | None:
+    """Some outputs at each of several places in a table's one matrix, as matrices of their own.
+
+    None if one would begin within a span.
+    """
+    (decoder,), whole, entries = table.decoders, _ENTRY.unpack(table.entries), []
+    field, unit = (_LEFT, decoder.span) if decoder.is_transposed else (_TOP, 1)
+    if any(first % unit for first in firsts):
+        return None
+    for first, adapter_first in zip(firsts, adapter_firsts or firsts, strict=True):
+        entry = list(whole)
+        entry[field] += first // unit
+        entry[_B] += adapter_first * entry[_RANK] * (table.adapter_dtype.itemsize if table.adapter_dtype else 0)
+        entries.append(_ENTRY.pack(*entry))
+    return table._replace(outputs=outputs, entries=b"".join(entries))
 
 
 def is_plain(tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
     return tensor.is_cpu and tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()
 
 
-def lies_as_declared(weight: Weight) -> bool:
-    declared = _declared(weight.format, weight.shape)
-    return all(map(is_plain, weight.parts, declared[::2], declared[1::2]))
-
-
-@cache
-def _declared(format: Format, shape: tuple[int, ...]) -> tuple:
-    """The dtype and the shape of each part."""
-    return tuple(fact for part in format.parts(shape) for fact in (getattr(torch, part.dtype), part.shape))
-
-
-@cache
-def _layout(format: Format, dtype: torch.dtype, shape: torch.Size, *scales: object) -> Layout | None:
-    """The kernels have a decoder for floats, and for FP8 in blocks that are one span wide."""
-    if format.is_packed:
-        has_decoder = isinstance(format, BlockFp8) and format.block[1] == SPAN
-        readable = has_decoder and (dtype, shape, *scales) == _declared(format, shape)
-    else:
-        readable = dtype in FLOATS
-    return Layout(dtype, shape[0], shape[1], format.tile) if readable and all(shape) else None
-
-
 class Entry:
     """A row of the table, as a kernel sees it."""
 
-    def __init__(self, table: Value, index: Value | int, dtype: torch.dtype, width: Value, block_height: Value) -> None:
-        address = table + index * ENTRY_BYTES
-        data, scales, self.first_row, self.a, self.b, self.rank = (item(address, field) for field in range(6))
-        self.scaling = read(address + 6 * 8, F32)
-        self.matrix = Matrix(dtype, data, scales, width, block_height)
+    def __init__(self, table: Value, index: Value | int) -> None:
+        address = table + index * _ENTRY.size
+        self.a, self.b, self.rank, self.kind = (item(address, field) for field in (0, _B, _RANK, _KIND))
+        self.scaling = read(address + (_RANK + 1) * 8, F32)
+        self.matrix = address + _MATRIX * 8

@@ -1,20 +1,36 @@
 """The grouped matrix product under every projection: groups of tokens, each against a matrix of its own."""
 
+import struct
 from enum import IntEnum
 from functools import cache
-from typing import NamedTuple
 
 import torch
 
+from . import across, along
+from .decoder import Decoder
 from .groups import Groups, span_of
 from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum, read, round_up, when, where, write
-from .launch import Kernel, address_of, reserve
+from .launch import Kernel, Routine, address_of, reserve
 from .matrices import Entry, Table
-from .target import CACHE_LINE, LANES, operand_dtype
-from .tiles import SCRATCH_BYTES, SPAN, TILE_BYTES, TILE_TOKENS, Tokens, multiply_tile, tile_shape
+from .packing import Packing, Rows, Tokens, pack, packing_for
+from .spans import Matrix
+from .target import LANES
+from .tiles import (
+    FEW_TOKENS,
+    MANY_TOKENS,
+    OUTPUTS_ACROSS,
+    OUTPUTS_ALONG,
+    STREAMED_OUTPUTS,
+    TILE_BYTES,
+    TILE_TOKENS,
+    Tile,
+    stride_for,
+)
 from .vectors import LOG2_E, VECTOR, clear, copy, dot, exp2, fma, load, spread, store, strips
 
-_ROWS_PER_PACKING_TASK = 32
+_SCRATCH_BYTES = max(along.SCRATCH_BYTES, across.SCRATCH_BYTES)
+# For each decoder: the address and the stride of its packed activations, and its loop for each count of tokens.
+_KIND = struct.Struct(f"{2 + MANY_TOKENS}q")
 _TASKS_PER_THREAD = 2
 _LEAST_TASK_WORK = 2**17  # multiplications that are worth waking a thread for
 
@@ -28,23 +44,12 @@ class Finish(IntEnum):
     MIX = 3  # times its gate, summed in FP32 with what other groups give the same row
 
 
-class Rows(NamedTuple):
-    """A matrix of activations in memory."""
-
-    address: int
-    dtype: torch.dtype
-    length: int
-    stride: int  # in bytes
-
-
 def multiply(x: Rows, table: Table, groups: Groups, out: int, finish: Finish = Finish.STORE, bias: int = 0) -> None:
     """Write contiguous rows at `out`, in the dtype of `x` unless `finish` says FP32. So is the `bias`."""
-    (dtype, rows, width, block), entries, adapter, rank = table
-    operand, stride = _packing(x.dtype, dtype, width)
-    packed, sides = reserve("packed", x.length * stride), 2 if finish is Finish.SWIGLU else 1
-    tasks = ceil_div(x.length, _ROWS_PER_PACKING_TASK)
-    _pack(tasks, 0, x.address, x.stride, x.length, width, packed, stride, dtype=x.dtype, operand=operand)
-
+    if not groups.sizes:
+        return
+    rows, width, decoders, entries, adapter, rank, _ = table
+    kinds, sides = _prepare(x, table, groups.sizes), 2 if finish is Finish.SWIGLU else 1
     address, shrunk, threads = address_of(entries), 0, torch.get_num_threads()
     if adapter is not None:
         shrunk = reserve("shrunk", groups.pairs * sides * rank * 4)
@@ -57,35 +62,53 @@ def multiply(x: Rows, table: Table, groups: Groups, out: int, finish: Finish = F
     # Where groups mix, one task takes a range of columns through all of them, in order.
     groups_per_task, strands = (groups.length, 1) if finish is Finish.MIX else (1, groups.length)
     sums = reserve("sums", groups.mixed_rows * rows * 4) if finish is Finish.MIX else 0
-    wanted = min(threads * _TASKS_PER_THREAD, ceil_div(groups.pairs * rows * width, _LEAST_TASK_WORK))
-    chunk = round_up(ceil_div(rows, ceil_div(wanted, strands)), LANES)
+    work = groups.pairs * rows * max(width, 1)  # a head may have no inputs but its rotary ones
+    wanted = min(threads * _TASKS_PER_THREAD, ceil_div(work, _LEAST_TASK_WORK))
+    spans_across = [decoder.span for decoder in decoders if table.sums_across(decoder)]
+    chunk = round_up(ceil_div(rows, ceil_div(wanted, strands)), max(spans_across, default=LANES))
+    most_tokens = TILE_TOKENS if MANY_TOKENS in groups.sizes else max(groups.sizes)
     _multiply(
-        strands * ceil_div(rows, chunk), SCRATCH_BYTES + 2 * TILE_BYTES, address, rows, width, block[0], chunk,
-        groups_per_task, groups.spans, groups.sources, groups.targets, groups.gates, packed, stride, shrunk, rank,
-        out, bias, sums, groups.mixed_rows, finish, dtype=x.dtype, weight=dtype, operand=operand, adapter=adapter,
+        strands * ceil_div(rows, chunk), _SCRATCH_BYTES + 2 * TILE_BYTES, address, address_of(kinds), rows, width,
+        chunk, most_tokens, OUTPUTS_ACROSS if spans_across else OUTPUTS_ALONG, groups_per_task, groups.spans,
+        groups.sources, groups.targets, groups.gates, shrunk, rank, out, bias, sums, groups.mixed_rows, finish,
+        dtype=x.dtype, adapter=adapter,
     )  # fmt: skip
 
 
+def _prepare(x: Rows, table: Table, sizes: frozenset[int]) -> bytes:
+    """Pack `x` once for each order that the table's decoders want."""
+    packed: dict[Packing, tuple[int, int]] = {}
+    kinds = b""
+    for decoder in table.decoders:
+        packing, loops = _loops(decoder, x.dtype, table.sums_across(decoder), sizes)
+        if packing not in packed:
+            packed[packing] = pack(x, table.inputs, packing, len(packed))
+        kinds += _KIND.pack(*packed[packing], *loops)
+    return kinds
+
+
 @cache
-def _packing(dtype: torch.dtype, weight: torch.dtype, width: int) -> tuple[torch.dtype, int]:
-    operand = operand_dtype(dtype, weight)
-    return operand, round_up(width, SPAN) * operand.itemsize + CACHE_LINE
+def _loops(decoder: Decoder, dtype: torch.dtype, is_across: bool, sizes: frozenset[int]) -> tuple[Packing, list[int]]:
+    """Only the loops that may run are compiled."""
+    packing = packing_for(decoder, dtype, is_across)
+    return packing, [
+        _make_tile.address(decoder=decoder, packing=packing, is_across=is_across, size=size) if size in sizes else 0
+        for size in range(1, MANY_TOKENS + 1)
+    ]
 
 
-@Kernel
-def _pack(
-    task: Value, _: Value, x: Value, x_stride: Value, count: Value, width: Value, packed: Value, stride: Value,
-    *, dtype: torch.dtype, operand: torch.dtype,
+@Routine
+def _make_tile(
+    matrix: Value, width: Value, packed: Value, stride: Value, sources: Value, count: Value, address: Value,
+    tile_stride: Value, first: Value, length: Value, scratch: Value,
+    *, decoder: Decoder, packing: Packing, is_across: bool, size: int,
 ) -> None:  # fmt: skip
-    """Rows as `tiles` reads them: a partial last span is moved to the end of a span of zeros."""
-    whole, rest, size = width // SPAN * SPAN, width % SPAN, operand.itemsize
-    first = task * _ROWS_PER_PACKING_TASK
-    for row in loop(first, minimum(first + _ROWS_PER_PACKING_TASK, count)):
-        source, target = x + row * x_stride, packed + row * stride
-        copy(dtype, source, operand, target, whole)
-        with when(rest > 0):
-            clear(target + whole * size, SPAN * size // 4)
-            copy(dtype, source + whole * dtype.itemsize, operand, target + (whole + SPAN - rest) * size, rest)
+    loops = across if is_across else along
+    operands = (Matrix.at(decoder, matrix), Tokens(packing, width, packed, stride, sources, count))
+    if size == MANY_TOKENS:
+        loops.by_panels(*operands, Tile(address, tile_stride, first, length), scratch)
+    else:
+        loops.stream(*operands, size, Tile(address, stride_for(STREAMED_OUTPUTS), first, length), scratch)
 
 
 @Kernel
@@ -95,7 +118,7 @@ def _shrink(
 ) -> None:  # fmt: skip
     """shrunk[pair, side] = scaling × x aᵀ"""
     side, (matrices, start, stop) = task // stripes % sides, span_of(spans, task // stripes // sides)
-    entry = Entry(table, matrices * sides + side, adapter, width, width)
+    entry = Entry(table, matrices * sides + side)
     for pair in loop(start + task % stripes, stop, stripes):
         source, target = x + item(sources, pair) * x_stride, shrunk + (pair * sides + side) * largest_rank * 4
         for row in loop(0, entry.rank):
@@ -105,37 +128,40 @@ def _shrink(
 
 @Kernel
 def _multiply(
-    task: Value, scratch: Value, table: Value, rows: Value, width: Value, block_height: Value, chunk: Value,
-    groups_per_task: Value, spans: Value, sources: Value, targets: Value, gates: Value, packed: Value, stride: Value,
-    shrunk: Value, largest_rank: Value, out: Value, bias: Value, sums: Value, mixed_rows: Value, finish: Value,
-    *, dtype: torch.dtype, weight: torch.dtype, operand: torch.dtype, adapter: torch.dtype | None,
+    task: Value, scratch: Value, table: Value, kinds: Value, rows: Value, width: Value, chunk: Value,
+    most_tokens: Value, panel_rows: Value, groups_per_task: Value, spans: Value, sources: Value, targets: Value,
+    gates: Value, shrunk: Value, largest_rank: Value, out: Value, bias: Value, sums: Value, mixed_rows: Value,
+    finish: Value, *, dtype: torch.dtype, adapter: torch.dtype | None,
 ) -> None:  # fmt: skip
-    chunks, tiles = ceil_div(rows, chunk), scratch + SCRATCH_BYTES
+    chunks, tiles = ceil_div(rows, chunk), scratch + _SCRATCH_BYTES
     top, first_group = task % chunks * chunk, task // chunks * groups_per_task
     bottom, sides = minimum(top + chunk, rows), finish.equals(int(Finish.SWIGLU)).cast("zext", task.llvm.type) + 1
     for row in loop(0, mixed_rows):
         clear(sums + (row * rows + top) * 4, bottom - top)
     for group in loop(first_group, first_group + groups_per_task):
         matrices, start, stop = span_of(spans, group)
-        batches = where(stop > start, ceil_div(stop - start, TILE_TOKENS), 1)
+        batches = where(stop > start, ceil_div(stop - start, most_tokens), 1)
         batch = ceil_div(stop - start, batches)  # equal batches, so that no small one is left over
         for pair in loop(start, stop, batch):
-            tokens = Tokens(operand, packed, stride, sources + pair * 8, minimum(stop - pair, batch))
-            tile_rows, tile_stride = tile_shape(tokens.count)
+            count = minimum(stop - pair, batch)
+            size = where(batch > FEW_TOKENS, MANY_TOKENS, count)
+            tile_rows = where(batch > FEW_TOKENS, panel_rows, STREAMED_OUTPUTS)
+            tile_stride = stride_for(tile_rows)
             for row in loop(top, bottom, tile_rows):
                 height = minimum(bottom - row, tile_rows)
                 for side in loop(0, sides):
-                    entry, tile = (
-                        Entry(table, matrices * sides + side, weight, width, block_height),
-                        tiles + side * TILE_BYTES,
-                    )
-                    multiply_tile(entry.matrix, entry.first_row + row, height, tokens, tile, scratch)
+                    entry, tile = Entry(table, matrices * sides + side), tiles + side * TILE_BYTES
+                    own_kind = kinds + entry.kind * _KIND.size
+                    _make_tile.call(
+                        item(own_kind, 1 + size), entry.matrix, width, item(own_kind, 0), item(own_kind, 1),
+                        sources + pair * 8, count, tile, tile_stride, row, height, scratch,
+                    )  # fmt: skip
                     if adapter is not None:
-                        for token in loop(0, where(entry.rank > 0, tokens.count, 0)):
+                        for token in loop(0, where(entry.rank > 0, count, 0)):
                             own = shrunk + ((pair + token) * sides + side) * largest_rank * 4
-                            _expand(entry, adapter, entry.first_row + row, height, own, tile + token * tile_stride)
+                            _expand(entry, adapter, row, height, own, tile + token * tile_stride)
                 for kind in cases(finish, Finish):
-                    for token in loop(0, tokens.count):
+                    for token in loop(0, count):
                         element = item(targets, pair + token) * rows + row
                         line, gate = tiles + token * tile_stride, gates + (pair + token) * 4
                         _finish(

@@ -8,30 +8,38 @@ from torch import Tensor
 
 from .. import reference
 from ..operands import SwiGLU, Weight
-from .fp8 import dequantize
 from .groups import Groups, by_expert, interleaved_groups
 from .launch import reserve
 from .matrices import Table, is_plain, tabulate
-from .product import Finish, Rows, multiply
+from .packing import Rows
+from .product import Finish, multiply
 from .target import prefers_matrix_unit
+from .values import dequantize
 
 # Tokens go through in batches that keep each intermediate within this many elements.
 _BATCH_ELEMENTS = 2**25
 
 
+def input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
+    table = tabulate((weight,))
+    if table is None or not _suits(gradient, table.turned()):
+        return reference.input_gradient(gradient, weight, dequantize)
+    return project(gradient, table.turned(), gradient.dtype)
+
+
 def linear(x: Tensor, weight: Weight) -> Tensor:
     table, bias = tabulate((weight,)), weight.bias
-    if table is None or not _suits(x, table) or not (bias is None or is_plain(bias, x.dtype, (table.layout.rows,))):
+    if table is None or not _suits(x, table) or not (bias is None or is_plain(bias, x.dtype, (table.outputs,))):
         return _linear_by_pytorch(x, weight)
     return project(x, table, x.dtype, 0 if bias is None else bias.data_ptr())
 
 
 def project(x: Tensor, table: Table, dtype: torch.dtype, bias: int = 0) -> Tensor:
     """x Wᵀ, in the dtype of `x` or in FP32."""
-    x, width = x.contiguous(), table.layout.rows
+    x, width = x.contiguous(), table.outputs
     out = x.new_empty((*x.shape[:-1], width), dtype=dtype)
     finish = Finish.STORE if dtype == x.dtype else Finish.STORE_FP32
-    for first, rows in _batches(x, table.layout.columns):
+    for first, rows in _batches(x, table.inputs):
         target = out.data_ptr() + first * width * dtype.itemsize
         multiply(rows, table, interleaved_groups(1, rows.length), target, finish, bias)
     return out
@@ -43,7 +51,7 @@ def swiglu(x: Tensor, weights: SwiGLU) -> Tensor:
         return reference.swiglu(x, weights, linear)
     x = x.contiguous()
     out = torch.empty_like(x)
-    for first, rows in _batches(x, widen.layout.rows):
+    for first, rows in _batches(x, widen.outputs):
         groups = interleaved_groups(1, rows.length)
         multiply(_hidden(rows, widen, groups), narrow, groups, out.data_ptr() + first * rows.stride)
     return out
@@ -62,7 +70,7 @@ def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, Swi
         return reference.experts(x, indices, gates, weights, linear)
     x, indices, gates = x.contiguous(), indices.long().contiguous(), gates.float().contiguous()
     out, top_k = torch.empty_like(x), indices.shape[1]
-    for first, rows in _batches(x, top_k * widen.layout.rows):
+    for first, rows in _batches(x, top_k * widen.outputs):
         chosen = indices.data_ptr() + first * top_k * 8, gates.data_ptr() + first * top_k * 4
         outward, back = by_expert(*chosen, rows.length, top_k, tuple(weights))
         multiply(_hidden(rows, widen, outward), narrow, back, out.data_ptr() + first * rows.stride, Finish.MIX)
@@ -70,7 +78,7 @@ def experts(x: Tensor, indices: Tensor, gates: Tensor, weights: Mapping[int, Swi
 
 
 def _hidden(x: Rows, gate_and_up: Table, groups: Groups) -> Rows:
-    stride = gate_and_up.layout.rows * x.dtype.itemsize
+    stride = gate_and_up.outputs * x.dtype.itemsize
     hidden = Rows(reserve("hidden", groups.pairs * stride), x.dtype, groups.pairs, stride)
     multiply(x, gate_and_up, groups, hidden.address, Finish.SWIGLU)
     return hidden
@@ -85,12 +93,12 @@ def _batches(x: Tensor, elements_per_token: int) -> Iterator[tuple[int, Rows]]:
 
 
 def _suits(x: Tensor, table: Table, tokens_per_matrix: int | None = None) -> bool:
-    tokens = x.numel() // table.layout.columns if tokens_per_matrix is None else tokens_per_matrix
-    return x.shape[-1] == table.layout.columns and not prefers_matrix_unit(x.dtype, tokens)
+    tokens = x.numel() // table.inputs if tokens_per_matrix is None else tokens_per_matrix
+    return x.shape[-1] == table.inputs and not prefers_matrix_unit(x.dtype, tokens)
 
 
 def _is_inverse_shape(first: Table, second: Table) -> bool:
-    return (first.layout.rows, first.layout.columns) == (second.layout.columns, second.layout.rows)
+    return (first.outputs, first.inputs) == (second.inputs, second.outputs)
 
 
 def _linear_by_pytorch(x: Tensor, weight: Weight) -> Tensor:

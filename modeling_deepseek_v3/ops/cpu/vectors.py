@@ -246,7 +246,7 @@ def outer_sums(
 
 
 def outer_tile(
-    operand: torch.dtype, corner: Value, stride: int, size: tuple[int, int], adds: bool, *terms: Any
+    operand: torch.dtype, corner: Value, stride: Integer, size: tuple[int, int], adds: bool, *terms: Any
 ) -> None:
     """`outer_sums` of these `terms`, written or added to a tile in memory of so many rows and vectors."""
     cells = [[corner + row * stride + index * VECTOR_BYTES for index in range(size[1])] for row in range(size[0])]

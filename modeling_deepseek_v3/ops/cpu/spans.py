@@ -1,0 +1,281 @@
+"""The code that decodes one span of a row, generated from a `Decoder`. The product loops know no more of a format."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import and_, mul
+
+import torch
+from llvmlite import ir
+
+from ...formats.coding import Number
+from .decoder import Columns, Decoder
+from .language import (
+    F32,
+    I8,
+    I32,
+    I64,
+    Integer,
+    Value,
+    Variable,
+    item,
+    local,
+    loop,
+    maximum,
+    minimum,
+    read,
+    shuffle,
+    when,
+    where,
+    write,
+)
+from .permutes import Bytes, look_up, look_up_pairs, merge_bits, padded, shift_right
+from .target import CACHE_LINE, LANES, VECTOR_BYTES
+from .vectors import (
+    FP8,
+    FP8_GAIN,
+    VECTOR,
+    fp8_to_floats,
+    fp8_to_pairs,
+    load,
+    load_bits,
+    prefetch,
+    split,
+    to_pairs,
+    widen,
+)
+
+_Cells = Sequence[tuple[Number, int]]  # for each lane a number, and the column that it is wanted for
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A stored matrix as a kernel sees it, from a corner at row `top` and span `left`."""
+
+    decoder: Decoder
+    parts: Sequence[Value]
+    width: Value
+    band: Integer = 1
+    bands: Integer = 1
+    top: Integer = 0
+    left: Integer = 0
+
+    @classmethod
+    def at(cls, decoder: Decoder, address: Value) -> "Matrix":
+        """From the words of these fields, in their order, with the parts last."""
+        width, band, bands, top, left, *parts = (item(address, word) for word in range(5 + len(decoder.dtypes)))
+        return cls(decoder, parts, width, band, bands, 0 if decoder.is_transposed else top, left)
+
+    def row(self, index: Value) -> "Row":
+        index = index + self.top
+        lines = {part: self.parts[part] + self.line(part, index) * self.stride(part) for part in self.decoder.numbers}
+        return Row(self, index, lines)
+
+    def stride(self, part: int) -> Value:
+        return self.decoder.bytes_of(part, self.width)
+
+    def line(self, part: int, row: Value) -> Value:
+        """Which line of a part serves a row."""
+        decoder = self.decoder
+        number, sharing, names = decoder.numbers[part], decoder.sharing[part], decoder.coding.groups
+        if sharing == "named" and names is not None:  # a file may name any line
+            name = read(self.parts[names] + row * decoder.dtypes[names].itemsize, I32)
+            return minimum(name.cast("zext", I64), self.bands - 1)
+        if sharing == "own":
+            return row // (32 // number.pieces[0].width) if number.kind == "down_rows" else row
+        return row // self.band if sharing == "band" else row * 0
+
+
+@dataclass(frozen=True)
+class Row:
+    matrix: Matrix
+    index: Value
+    lines: dict[int, Value]  # where it begins in each part
+
+    def span(self, index: Value) -> "Span":
+        """A partial one is decoded from a copy that zeros fill up, so nothing beyond the row is read."""
+        decoder, index = self.matrix.decoder, index + self.matrix.left
+        lengths = {part: decoder.bytes_of(part, decoder.span) for part in self.lines}
+        starts = {part: Variable(self._start(part, index)) for part in self.lines}
+        if decoder.is_ragged:
+            rest = self.matrix.width - index * decoder.span
+            with when(rest < decoder.span):
+                for part in filter(self._is_streamed, starts):
+                    starts[part].set(_filled_up(starts[part], decoder.bytes_of(part, rest), lengths[part]))
+        return Span(decoder, {part: Bytes(Value(starts[part].llvm), lengths[part]) for part in starts}, self.index)
+
+    def shares_scales(self, others: Sequence["Row"]) -> Value:
+        part = self.matrix.decoder.coding.scales[0].part
+        return reduce(and_, (self.lines[part].equals(other.lines[part]) for other in others))
+
+    def prefetch(self, span: Value, rows_ahead: int, keep: bool) -> None:
+        decoder = self.matrix.decoder
+        for part in filter(self._is_streamed, self.lines):
+            if decoder.sharing[part] == "own":
+                lines_ahead = self.matrix.line(part, Value(I64(rows_ahead)))
+                start = self._start(part, span + self.matrix.left) + self.matrix.stride(part) * lines_ahead
+                for offset in range(0, decoder.bytes_of(part, decoder.span), CACHE_LINE):
+                    prefetch(start + offset, keep)
+
+    def _is_streamed(self, part: int) -> bool:
+        """Whether a span has more than one number in the part."""
+        return 0 < self.matrix.decoder.numbers[part].every < self.matrix.decoder.span
+
+    def _start(self, part: int, span: Value) -> Value:
+        decoder = self.matrix.decoder
+        every, length = decoder.numbers[part].every, decoder.bytes_of(part, decoder.span)
+        return self.lines[part] + span // max(every // decoder.span, 1) * length if every else self.lines[part]
+
+
+def _filled_up(address: Value, count: Value, length: int) -> Value:
+    copy, offsets = local(length + VECTOR_BYTES), range(0, length, VECTOR_BYTES)
+    if LANES == 16:  # only AVX-512 masks single bytes
+        for offset in offsets:
+            write(copy + offset, load_bits(torch.uint8, address + offset, count - offset, VECTOR_BYTES))
+        return copy
+    for offset in offsets:
+        write(copy + offset, Value(VECTOR(None)))
+    for byte in loop(0, count):
+        write(copy + byte, read(address + byte, I8))
+    return copy
+
+
+class Span:
+    """Gives any columns in any order. Those of `Decoder.order` cost least, and floats must come in theirs.
+
+    A product may take finished `weights`. Or it multiplies bare `levels`, and applies `scales` and `offsets` to sums.
+    """
+
+    def __init__(self, decoder: Decoder, parts: dict[int, Bytes], row: Value) -> None:
+        self._decoder, self._coding, self._parts, self._row = decoder, decoder.coding, parts, row
+        self._float_type = decoder.dtypes[0] if decoder.coding.code.kind == "stored" else None
+        self._chunks: dict[tuple[int, int], list[Value]] = {}
+
+    def values(self, columns: Columns) -> Value:
+        """In FP32, with the operations of the reference and so with its bits."""
+        values, (scale, zero, offset) = self.bare(columns), self.factors(columns)
+        if zero is not None:
+            values = values - zero
+        if scale is not None:
+            values = values * (scale * FP8_GAIN if self._float_type == FP8 else scale)
+        if offset is None:
+            return values
+        return values - offset if self._coding.subtracts_offsets else values + offset
+
+    def weights(self, columns: Columns, operand: torch.dtype) -> Value:
+        if not self._coding.scales:
+            return self.levels(columns, operand)
+        return _as_operand(self.values, columns)
+
+    def levels(self, columns: Columns, operand: torch.dtype) -> Value:
+        if self._decoder.group == 1:  # no sum can be scaled
+            return self.weights(columns, operand)
+        if operand == torch.bfloat16:
+            if self._float_type == torch.bfloat16:
+                return read(self._parts[0].address + 2 * columns[0], VECTOR)
+            if self._float_type == FP8:
+                return self._from_chunk(fp8_to_pairs, 64, columns)
+            if self._decoder.code_bits <= 6:
+                return look_up_pairs(self._table, self._fields(self._codes(columns), 2))
+        return _as_operand(self.bare, columns)
+
+    def scales(self, columns: Columns, operand: torch.dtype) -> Value | None:
+        """For each lane of the `levels` of these columns."""
+        scale = self.factors(columns[:: len(columns) // LANES])[0] if self._decoder.group > 1 else None
+        return scale * FP8_GAIN if scale is not None and (self._float_type, operand) == (FP8, torch.float32) else scale
+
+    def offsets(self) -> list[Value]:
+        """What each group's sum of activations is to be multiplied by."""
+        scale, zero, offset = self._group_factors
+        offset, is_subtracted = (offset, self._coding.subtracts_offsets) if zero is None else (zero * scale, True)
+        assert offset is not None
+        return [vector * -1.0 if is_subtracted else vector for vector in split(padded(offset))]
+
+    @property
+    def _table(self) -> Sequence[float]:
+        return self._coding.levels or [code - self._coding.code.bias for code in range(2**self._decoder.code_bits)]
+
+    def _codes(self, columns: Columns) -> _Cells:
+        return [(self._coding.code, column) for column in columns]
+
+    def bare(self, columns: Columns) -> Value:
+        """The levels in FP32."""
+        if (dtype := self._float_type) == FP8 and LANES == 8:
+            return self._from_chunk(fp8_to_floats, 32, columns)
+        if dtype is not None:
+            return self._from_chunk(lambda address: split(load(dtype, address, lanes=2 * LANES)), 2 * LANES, columns)
+        if self._coding.levels or (LANES == 16 and self._decoder.code_bits <= 4):
+            return look_up(self._table, self._fields(self._codes(columns), 4))
+        return self._read(self._codes(columns))
+
+    def _from_chunk(self, decode: Callable[[Value], list[Value]], count: int, columns: Columns) -> Value:
+        """`decode` makes several vectors at once, of `count` floats in all."""
+        first, within = columns[0] // count * count, columns[0] % count
+        if (key := (first, len(columns))) not in self._chunks:
+            self._chunks[key] = decode(self._parts[0].address + first * self._decoder.dtypes[0].itemsize)
+        return self._chunks[key][within // len(columns)]
+
+    def factors(self, columns: Columns) -> Sequence[Value | None]:
+        """The scale, the zero and the offset of each column, where the format has them."""
+        if (group := self._decoder.group) == 1:
+            return self._read_factors(columns)
+        lanes = [column // group for column in columns]
+        return [None if factor is None else shuffle(factor, factor, lanes) for factor in self._group_factors]
+
+    @cached_property
+    def _group_factors(self) -> Sequence[Value | None]:
+        return self._read_factors(range(0, self._decoder.span, self._decoder.group))
+
+    def _read_factors(self, columns: Sequence[int]) -> Sequence[Value | None]:
+        """Offsets are stored like scales, so the two are decoded as one vector."""
+        coding, count = self._coding, len(columns)
+
+        def side_by_side(*numbers: Number) -> Value:
+            return self._read([(number, column) for number in numbers for column in columns])
+
+        if not coding.scales:
+            return None, None, None
+        both = reduce(mul, map(side_by_side, *filter(None, (coding.scales, coding.offsets))))
+        scale = shuffle(both, both, range(count))
+        return (
+            scale / side_by_side(coding.divisor) if coding.divisor else scale,
+            side_by_side(coding.zero) if coding.zero else None,
+            shuffle(both, both, range(count, 2 * count)) if coding.offsets else None,
+        )
+
+    def _read(self, cells: _Cells) -> Value:
+        """Numbers of one type, in FP32."""
+        number = cells[0][0]
+        if number.kind in ("stored", "float16"):
+            dtype = self._decoder.dtypes[number.part] if number.kind == "stored" else torch.float16
+            floats = widen(dtype, self._fields(cells, dtype.itemsize))
+            return floats * FP8_GAIN if dtype == FP8 else floats
+        is_down = number.kind == "down_rows"
+        bits = number.pieces[0].width if is_down else sum(field.width for field in self._decoder.fields(*cells[0]))
+        if bits == 8 and not is_down:
+            integers = self._fields(cells, 1).cast("sext" if number.kind == "int8" else "zext", I32) - number.bias
+        elif number.bias < 0:  # a zero that was stored less one wraps around
+            integers = (self._fields(cells, 4) - number.bias) & (2**bits - 1)
+        else:
+            integers = (self._fields(cells, 4) & (2**bits - 1)) - number.bias
+        if number.kind != "exponent":
+            return integers.cast("sitofp", F32)
+        subnormal = (integers * 0 + 1) << minimum(maximum(integers + 149, 0), 23)
+        return where(integers > -127, (integers + 127) << 23, subnormal).view(F32)
+
+    def _fields(self, cells: _Cells, size: int) -> Value:
+        """Each cell's bits at the bottom of an integer of `size` bytes. Those above them are left as they come."""
+        number, bits, filled, joined = cells[0][0], 8 * size, 0, None
+        for fields in zip(*(self._decoder.fields(*cell) for cell in cells), strict=True):
+            piece = self._parts[number.part].pick([field.start + field.bit // bits * size for field in fields], size)
+            piece = shift_right(piece, [field.bit % bits - filled for field in fields])
+            joined = piece if joined is None else merge_bits(joined, piece, filled)
+            filled += fields[0].width
+        assert joined is not None
+        if number.kind == "down_rows":
+            return joined >> (self._row * number.pieces[0].width % 32).cast("trunc", ir.IntType(bits))
+        return joined
+
+
+def _as_operand(floats: Callable[[Columns], Value], columns: Columns) -> Value:
+    return floats(columns) if len(columns) == LANES else to_pairs(floats(columns[:LANES]), floats(columns[LANES:]))
