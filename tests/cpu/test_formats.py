@@ -17,6 +17,7 @@ from tests.support import assert_close, assert_same_bits
 
 DECODED = {name: format for name, format in FORMATS.items() if "reordered" not in name} | {
     "int4-256": PackedIntegers(4, 256),  # a group is longer than a span
+    "int4-rows-zeros": PackedIntegers(4, 0, has_zeros=True),
     "int8-32-zeros": PackedIntegers(8, 32, has_zeros=True),
     "fp8-blocks-of-32": BlockFp8((8, 32)),
 }
@@ -168,6 +169,13 @@ def test_absorbed_attention_with_a_split_projection(keys, values, rank):
     format = SplitUpProjection(DECODED.get(keys, PLAIN), DECODED[values], 32, 20, 256)
     up = Weight.of(format, [weight(keys, 3 * 256, 32).data, weight(values, 3 * 20, 256).data])
     check_absorbed_attention(up._replace(adapters=adapters(3 * 52, 256, rank)), 32)
+
+
+def test_a_split_projection_is_dequantized_by_halves():
+    torch.manual_seed(0)
+    format = SplitUpProjection(DECODED["Q5_0"], DECODED["Q4_K"], 32, 20, 256)
+    up = Weight.of(format, [weight("Q5_0", 3 * 256, 32).data, weight("Q4_K", 3 * 20, 256).data])
+    assert_same_bits({0: cpu.dequantize(up, FP32)}, {0: reference.dequantize(up, FP32)})
 
 
 def test_selected_rows_are_dequantized_again_in_a_replay():

@@ -78,6 +78,8 @@ def test_two_python_threads_share_a_model(model):
 def test_narrower_vectors(features):
     chosen = "(bfloat16-float8 and not bits) or (expanded_attention and 32) or test_route or (bit_exact and bfloat16)"
     chosen += " or ((every_code or nan_code_in_a_product) and bfloat16)"
+    chosen += " or (test_formats and (Q4_K or nvfp4-modelopt) and (dequantize or (test_linear and bfloat16-2)))"
+    files = ("test_kernels.py", "test_nan.py", "test_formats.py")
     result = subprocess.run(
         [
             sys.executable,
@@ -85,7 +87,7 @@ def test_narrower_vectors(features):
             "pytest",
             "-q",
             "-x",
-            *(os.path.join(os.path.dirname(__file__), name) for name in ("test_kernels.py", "test_nan.py")),
+            *(os.path.join(os.path.dirname(__file__), name) for name in files),
             "-k",
             chosen,
         ],

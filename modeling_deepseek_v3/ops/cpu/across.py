@@ -13,7 +13,8 @@ import torch
 from .decoder import BAND_ROWS, Columns
 from .language import F32, Value, cases, ceil_div, loop, minimum, read, round_up, write
 from .packing import Tokens
-from .spans import Matrix, Row, Span
+from .rows import Matrix, Row
+from .spans import Span
 from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES
 from .tiles import OUTPUTS_ACROSS, TILE_TOKENS, Tile
 from .vectors import VECTOR, clear, copy, fma, load_scalar, outer_tile, spread, to_pairs

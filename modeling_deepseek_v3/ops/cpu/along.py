@@ -8,7 +8,8 @@ import torch
 from .decoder import Decoder
 from .language import Value, Variable, cases, ceil_div, loop, minimum, read, when, where, write
 from .packing import Tokens
-from .spans import Matrix, Row, Span
+from .rows import Matrix, Row
+from .spans import Span
 from .target import REGISTERS, VECTOR_BYTES
 from .tiles import Tile
 from .vectors import VECTOR, filled, fma, multiply_add, totals

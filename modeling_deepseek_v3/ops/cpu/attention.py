@@ -16,7 +16,7 @@ from .flash_gradient import gradients
 from .groups import interleaved_groups
 from .language import Integer, Real, Value, Variable, ceil_div, loop, minimum, round_up
 from .launch import Kernel, reserve
-from .matrices import NO_ADAPTER, Table, adapted, adapter_words, is_plain, tabulate, windows
+from .matrices import NO_ADAPTER, Table, adapted, adapter_words, halves, is_plain, tabulate, windows
 from .packing import Rows
 from .product import Finish, multiply
 from .target import CACHE_LINE
@@ -91,8 +91,7 @@ def _by_head(up: Weight, heads: int, plain: int) -> tuple[Table | None, Table | 
         table = tabulate((up,))
         keys = table and _windows(table, range(0, rows, per_head), plain)
         return keys and keys.turned(), table and _windows(table, range(plain, rows, per_head), value)
-    keys = tabulate((Weight(up.data, format=format.key_format),))
-    values = tabulate((Weight(up.scales[0], format=format.value_format),))
+    keys, values = (tabulate((half,)) for half in halves(up, format))
     if not (keys and values) or (keys.inputs, values.outputs, values.inputs) != (plain, heads * value, rank):
         return None, None
     values = adapted(values, up.adapters, rows) if up.adapters else values

@@ -18,7 +18,7 @@ from .launch import Kernel, address_of
 from .matrices import tabulate
 from .packing import Rows
 from .product import multiply
-from .spans import Matrix
+from .rows import Matrix
 from .tiles import OUTPUTS_ACROSS, TILE_BYTES, TILE_TOKENS, Tile, stride_for
 from .vectors import copy, load_scalar, narrow
 

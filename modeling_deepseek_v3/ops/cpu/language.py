@@ -8,6 +8,7 @@ Addresses are integers that count bytes.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -153,7 +154,13 @@ def broadcast(scalar: Value, lanes: int) -> Value:
 
 def shuffle(first: Value, second: Value, lanes: Iterable[int]) -> Value:
     """The given lanes of the two vectors laid end to end."""
-    return Value(builder.get().shuffle_vector(first.llvm, second.llvm, constant(I32, list(lanes)).llvm))
+    return Value(builder.get().shuffle_vector(first.llvm, second.llvm, _mask(tuple(lanes))))
+
+
+@cache
+def _mask(lanes: tuple[int, ...]) -> ir.Value:
+    """Building and printing these would be a third of a decoder's compile time."""
+    return constant(I32, lanes).llvm
 
 
 def local(size: int) -> Value:

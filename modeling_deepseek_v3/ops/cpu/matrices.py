@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...formats.gguf import SplitUpProjection
 from ..operands import FLOATS, LowRank, Weight
 from .decoder import MOST_PARTS, Decoder, storage_of
 from .language import F32, Value, item, read
@@ -99,6 +100,11 @@ def windows(table: Table, firsts: range, outputs: int, adapter_firsts: range | N
         entry[_B] += adapter_first * entry[_RANK] * (table.adapter_dtype.itemsize if table.adapter_dtype else 0)
         entries.append(_ENTRY.pack(*entry))
     return table._replace(outputs=outputs, entries=b"".join(entries))
+
+
+def halves(weight: Weight, format: SplitUpProjection) -> tuple[Weight, Weight]:
+    """The stored matrices of keys and of values, without adapters."""
+    return Weight(weight.data, format=format.key_format), Weight(weight.scales[0], format=format.value_format)
 
 
 def is_plain(tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:

@@ -21,15 +21,16 @@ class Bytes:
         """A vector of the integers of `size` bytes that lie at these offsets."""
         wanted = [start + byte for start in starts for byte in range(size)]
         window = min(VECTOR_BYTES, 1 << (max(wanted) - min(wanted)).bit_length(), 1 << self._length.bit_length() - 1)
-        lanes, missing = range(len(wanted)), set(wanted)
-        picked = constant(I8, [0] * len(wanted))
+        missing, picked = set(wanted), None
         while missing:
             first = min(min(missing), self._length - window)
             found = {byte for byte in missing if byte < first + window}
             loaded = self._load(first, window)
             moved = shuffle(loaded, loaded, (byte - first if byte in found else 0 for byte in wanted))
-            picked = shuffle(picked, moved, (lane + len(wanted) * (wanted[lane] in found) for lane in lanes))
+            blend = (lane + len(wanted) * (byte in found) for lane, byte in enumerate(wanted))
+            picked = moved if picked is None else shuffle(picked, moved, blend)
             missing -= found
+        assert picked is not None
         return picked.view(ir.IntType(8 * size), len(starts))
 
     def _load(self, first: int, count: int) -> Value:

@@ -13,7 +13,7 @@ from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum
 from .launch import Kernel, Routine, address_of, reserve
 from .matrices import Entry, Table
 from .packing import Packing, Rows, Tokens, pack, packing_for
-from .spans import Matrix
+from .rows import Matrix
 from .target import LANES
 from .tiles import (
     FEW_TOKENS,

@@ -1,9 +1,8 @@
 """The code that decodes one span of a row, generated from a `Decoder`. The product loops know no more of a format."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, reduce
-from operator import and_, mul
+from operator import mul
 
 import torch
 from llvmlite import ir
@@ -12,25 +11,16 @@ from ...formats.coding import Number
 from .decoder import Columns, Decoder
 from .language import (
     F32,
-    I8,
     I32,
-    I64,
-    Integer,
     Value,
-    Variable,
-    item,
-    local,
-    loop,
     maximum,
     minimum,
     read,
     shuffle,
-    when,
     where,
-    write,
 )
 from .permutes import Bytes, look_up, look_up_pairs, merge_bits, padded, shift_right
-from .target import CACHE_LINE, LANES, VECTOR_BYTES
+from .target import LANES
 from .vectors import (
     FP8,
     FP8_GAIN,
@@ -38,106 +28,12 @@ from .vectors import (
     fp8_to_floats,
     fp8_to_pairs,
     load,
-    load_bits,
-    prefetch,
     split,
     to_pairs,
     widen,
 )
 
 _Cells = Sequence[tuple[Number, int]]  # for each lane a number, and the column that it is wanted for
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A stored matrix as a kernel sees it, from a corner at row `top` and span `left`."""
-
-    decoder: Decoder
-    parts: Sequence[Value]
-    width: Value
-    band: Integer = 1
-    bands: Integer = 1
-    top: Integer = 0
-    left: Integer = 0
-
-    @classmethod
-    def at(cls, decoder: Decoder, address: Value) -> "Matrix":
-        """From the words of these fields, in their order, with the parts last."""
-        width, band, bands, top, left, *parts = (item(address, word) for word in range(5 + len(decoder.dtypes)))
-        return cls(decoder, parts, width, band, bands, 0 if decoder.is_transposed else top, left)
-
-    def row(self, index: Value) -> "Row":
-        index = index + self.top
-        lines = {part: self.parts[part] + self.line(part, index) * self.stride(part) for part in self.decoder.numbers}
-        return Row(self, index, lines)
-
-    def stride(self, part: int) -> Value:
-        return self.decoder.bytes_of(part, self.width)
-
-    def line(self, part: int, row: Value) -> Value:
-        """Which line of a part serves a row."""
-        decoder = self.decoder
-        number, sharing, names = decoder.numbers[part], decoder.sharing[part], decoder.coding.groups
-        if sharing == "named" and names is not None:  # a file may name any line
-            name = read(self.parts[names] + row * decoder.dtypes[names].itemsize, I32)
-            return minimum(name.cast("zext", I64), self.bands - 1)
-        if sharing == "own":
-            return row // (32 // number.pieces[0].width) if number.kind == "down_rows" else row
-        return row // self.band if sharing == "band" else row * 0
-
-
-@dataclass(frozen=True)
-class Row:
-    matrix: Matrix
-    index: Value
-    lines: dict[int, Value]  # where it begins in each part
-
-    def span(self, index: Value) -> "Span":
-        """A partial one is decoded from a copy that zeros fill up, so nothing beyond the row is read."""
-        decoder, index = self.matrix.decoder, index + self.matrix.left
-        lengths = {part: decoder.bytes_of(part, decoder.span) for part in self.lines}
-        starts = {part: Variable(self._start(part, index)) for part in self.lines}
-        if decoder.is_ragged:
-            rest = self.matrix.width - index * decoder.span
-            with when(rest < decoder.span):
-                for part in filter(self._is_streamed, starts):
-                    starts[part].set(_filled_up(starts[part], decoder.bytes_of(part, rest), lengths[part]))
-        return Span(decoder, {part: Bytes(Value(starts[part].llvm), lengths[part]) for part in starts}, self.index)
-
-    def shares_scales(self, others: Sequence["Row"]) -> Value:
-        part = self.matrix.decoder.coding.scales[0].part
-        return reduce(and_, (self.lines[part].equals(other.lines[part]) for other in others))
-
-    def prefetch(self, span: Value, rows_ahead: int, keep: bool) -> None:
-        decoder = self.matrix.decoder
-        for part in filter(self._is_streamed, self.lines):
-            if decoder.sharing[part] == "own":
-                lines_ahead = self.matrix.line(part, Value(I64(rows_ahead)))
-                start = self._start(part, span + self.matrix.left) + self.matrix.stride(part) * lines_ahead
-                for offset in range(0, decoder.bytes_of(part, decoder.span), CACHE_LINE):
-                    prefetch(start + offset, keep)
-
-    def _is_streamed(self, part: int) -> bool:
-        """Whether a span has more than one number in the part."""
-        return 0 < self.matrix.decoder.numbers[part].every < self.matrix.decoder.span
-
-    def _start(self, part: int, span: Value) -> Value:
-        decoder = self.matrix.decoder
-        every, length = decoder.numbers[part].every, decoder.bytes_of(part, decoder.span)
-        return self.lines[part] + span // max(every // decoder.span, 1) * length if every else self.lines[part]
-
-
-def _filled_up(address: Value, count: Value, length: int) -> Value:
-    copy, offsets = local(length + VECTOR_BYTES), range(0, length, VECTOR_BYTES)
-    if LANES == 16:  # only AVX-512 masks single bytes
-        for offset in offsets:
-            write(copy + offset, load_bits(torch.uint8, address + offset, count - offset, VECTOR_BYTES))
-        return copy
-    for offset in offsets:
-        write(copy + offset, Value(VECTOR(None)))
-    for byte in loop(0, count):
-        write(copy + byte, read(address + byte, I8))
-    return copy
 
 
 class Span:
@@ -163,11 +59,13 @@ class Span:
         return values - offset if self._coding.subtracts_offsets else values + offset
 
     def weights(self, columns: Columns, operand: torch.dtype) -> Value:
+        """The `values` as one vector of `operand`."""
         if not self._coding.scales:
             return self.levels(columns, operand)
         return _as_operand(self.values, columns)
 
     def levels(self, columns: Columns, operand: torch.dtype) -> Value:
+        """One vector of `operand`."""
         if self._decoder.group == 1:  # no sum can be scaled
             return self.weights(columns, operand)
         if operand == torch.bfloat16:
@@ -191,15 +89,8 @@ class Span:
         assert offset is not None
         return [vector * -1.0 if is_subtracted else vector for vector in split(padded(offset))]
 
-    @property
-    def _table(self) -> Sequence[float]:
-        return self._coding.levels or [code - self._coding.code.bias for code in range(2**self._decoder.code_bits)]
-
-    def _codes(self, columns: Columns) -> _Cells:
-        return [(self._coding.code, column) for column in columns]
-
     def bare(self, columns: Columns) -> Value:
-        """The levels in FP32."""
+        """The levels in FP32. Those of FP8 lack FP8_GAIN, which `scales` makes up for."""
         if (dtype := self._float_type) == FP8 and LANES == 8:
             return self._from_chunk(fp8_to_floats, 32, columns)
         if dtype is not None:
@@ -208,19 +99,26 @@ class Span:
             return look_up(self._table, self._fields(self._codes(columns), 4))
         return self._read(self._codes(columns))
 
-    def _from_chunk(self, decode: Callable[[Value], list[Value]], count: int, columns: Columns) -> Value:
-        """`decode` makes several vectors at once, of `count` floats in all."""
-        first, within = columns[0] // count * count, columns[0] % count
-        if (key := (first, len(columns))) not in self._chunks:
-            self._chunks[key] = decode(self._parts[0].address + first * self._decoder.dtypes[0].itemsize)
-        return self._chunks[key][within // len(columns)]
-
     def factors(self, columns: Columns) -> Sequence[Value | None]:
         """The scale, the zero and the offset of each column, where the format has them."""
         if (group := self._decoder.group) == 1:
             return self._read_factors(columns)
         lanes = [column // group for column in columns]
         return [None if factor is None else shuffle(factor, factor, lanes) for factor in self._group_factors]
+
+    @property
+    def _table(self) -> Sequence[float]:
+        return self._coding.levels or [code - self._coding.code.bias for code in range(2**self._decoder.code_bits)]
+
+    def _codes(self, columns: Columns) -> _Cells:
+        return [(self._coding.code, column) for column in columns]
+
+    def _from_chunk(self, decode: Callable[[Value], list[Value]], count: int, columns: Columns) -> Value:
+        """`decode` makes several vectors at once, of `count` floats in all."""
+        first, within = columns[0] // count * count, columns[0] % count
+        if (key := (first, len(columns))) not in self._chunks:
+            self._chunks[key] = decode(self._parts[0].address + first * self._decoder.dtypes[0].itemsize)
+        return self._chunks[key][within // len(columns)]
 
     @cached_property
     def _group_factors(self) -> Sequence[Value | None]:

@@ -1,22 +1,29 @@
 """A whole matrix as floats, bit for bit as `reference` makes it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from ...formats import PLAIN
+from ...formats.gguf import SplitUpProjection
 from .. import reference
 from ..operands import FLOATS, Weight
 from .decoder import Decoder
 from .language import Value, ceil_div, loop, minimum, when, where
 from .launch import Kernel, address_of
-from .matrices import Entry, tabulate
-from .spans import Matrix
+from .matrices import Entry, halves, tabulate
+from .rows import Matrix
 from .vectors import copy, store
 
 _ROWS_PER_TASK = 32
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    table = tabulate((weight._replace(adapters=()),)) if weight.format.is_packed and dtype in FLOATS else None
+    if isinstance(format := weight.format, SplitUpProjection):
+        plain = replace(format, key_format=PLAIN, value_format=PLAIN)
+        return plain.values([dequantize(half, dtype) for half in halves(weight, format)]).to(dtype)
+    table = tabulate((weight._replace(adapters=()),)) if format.is_packed and dtype in FLOATS else None
     if table is None:
         return reference.dequantize(weight, dtype)
     (decoder,) = table.decoders
