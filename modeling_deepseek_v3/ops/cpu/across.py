@@ -19,7 +19,8 @@ from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES
 from .tiles import OUTPUTS_ACROSS, TILE_TOKENS, Tile
 from .vectors import VECTOR, clear, copy, fma, load_scalar, outer_tile, spread, to_pairs
 
-_ROWS_AT_ONCE, _ROWS_AHEAD = 4, 16
+_ROWS_AT_ONCE = 4
+_STREAM_ROWS_AHEAD, _PANEL_ROWS_AHEAD = 8, 16  # of prefetching
 
 _DEPTH = 128  # rows that are decoded at a time
 _HEIGHT, _VECTORS = 6, REGISTERS // 8  # the register tile
@@ -76,7 +77,7 @@ def _add_band(rows: list[Row], factors: list[list[Value]], tile: Tile) -> None:
 def _vectors(rows: list[Row], tile: Tile, tokens: int) -> Iterator[tuple[list[Span], Columns, list[Value]]]:
     """For each vector of a tile's outputs: the rows' spans, its columns in them, and where each token's sums are."""
     decoder = rows[0].matrix.decoder
-    for index, spans in _spans(rows, tile, keep=False):
+    for index, spans in _spans(rows, tile, _STREAM_ROWS_AHEAD, keep=False):
         for columns in decoder.in_order():
             yield (
                 spans,
@@ -85,12 +86,12 @@ def _vectors(rows: list[Row], tile: Tile, tokens: int) -> Iterator[tuple[list[Sp
             )
 
 
-def _spans(rows: list[Row], tile: Tile, keep: bool) -> Iterator[tuple[Value, list[Span]]]:
+def _spans(rows: list[Row], tile: Tile, rows_ahead: int, keep: bool) -> Iterator[tuple[Value, list[Span]]]:
     length = rows[0].matrix.decoder.span
     for index in loop(0, ceil_div(tile.length, length)):
         place = tile.first // length + index
         for row in rows:
-            row.prefetch(place, _ROWS_AHEAD, keep)
+            row.prefetch(place, rows_ahead, keep)
         yield index, [row.span(place) for row in rows]
 
 
@@ -136,7 +137,7 @@ def _decode_panel(matrix: Matrix, top: Value, steps: Value, tile: Tile, operand:
     decoder, per_word = matrix.decoder, 4 // operand.itemsize
     for word in loop(0, ceil_div(steps, per_word)):
         rows = [matrix.row(top + minimum(word * per_word + side, steps - 1)) for side in range(per_word)]
-        for index, spans in _spans(rows, tile, keep=True):
+        for index, spans in _spans(rows, tile, _PANEL_ROWS_AHEAD, keep=True):
             start = panel + (index * decoder.span * _DEPTH + word * STRIP) * 4
             for number, columns in enumerate(decoder.in_order()):
                 vectors = [span.values(columns) for span in spans]
