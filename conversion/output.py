@@ -45,7 +45,8 @@ def published(entries: Sequence[Entry], shard_size: int | None = None) -> Output
 def check_output(out: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
     for source in inputs:
         files = matching(source, (CONFIG, *WEIGHT_FILES, *TOKENIZER_FILES))
-        if out.resolve() in {source.resolve(), *(file.resolve().parent for file in files)}:
+        home = source.parent if source.is_file() else source
+        if out.resolve() in {home.resolve(), *(file.resolve().parent for file in files)}:
             raise CheckpointError(f"{out} holds the files of {source}, which are never changed")
     folder.check_target(out)
     names = {path.name for path in out.glob("*")} - {folder.SCRATCH}

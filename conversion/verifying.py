@@ -92,6 +92,8 @@ def verify(
             problems += _value_problems(name, tensor)
             if name in in_blocks and not _has_finite_values(ours, in_blocks[name]):
                 problems.append(Problem("non-finite", name, "holds NaN or infinity"))
+            if name.endswith("g_idx") and owner_of(name) not in faulty and not _names_groups(ours, name):
+                problems.append(Problem("misshapen", name, "names a group that does not exist"))
             bar.update(tensor.nbytes)
     if theirs is None:
         return Verification(len(ours.tensors), problems, None, [])
@@ -126,6 +128,12 @@ def _value_problems(name: str, tensor: Pieces) -> Iterator[Problem]:
         yield Problem("non-finite", name, "holds NaN or infinity")
     if not agree:
         yield Problem("differs", name, "is not the same on all ranks")
+
+
+def _names_groups(checkpoint: Checkpoint, name: str) -> bool:
+    groups, format = checkpoint.tensors[name].whole(), checkpoint.format_of(f"{owner_of(name)}.weight")
+    size = getattr(format, "group", 0) or len(groups)
+    return bool(groups.min() >= 0 and groups.max() < math.ceil(len(groups) / size))
 
 
 def _has_finite_values(checkpoint: Checkpoint, spec: TensorSpec) -> bool:

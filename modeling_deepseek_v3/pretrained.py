@@ -58,6 +58,7 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
         self.dormant_mtp: dict[str, Tensor] = {}
         self._precision = Precision()
         self._unusually_stored: dict[str, Tensor] = {}
+        self._gguf_vocab_size: int | None = None
 
     def post_init(self) -> None:
         if self.base_model is self and (scheme := self.config.scheme) and scheme.formats:

@@ -20,6 +20,7 @@ __all__ = [
     "BlockFp8",
     "Entry",
     "Format",
+    "Fp8Scheme",
     "Int4Config",
     "PackedIntegers",
     "Part",

@@ -20,8 +20,7 @@ class CompressedTensorsScheme(Scheme):
     def __init__(self, entry: Entry) -> None:
         super().__init__(entry)
         groups = entry.get("config_groups")
-        is_sparse = (entry.get("sparsity_config") or {}).get("format", "dense") != "dense"
-        if not groups or is_sparse or entry.get("transform_config") or entry.get("kv_cache_scheme"):
+        if not groups or unapplied_setting(entry) or entry.get("kv_cache_scheme"):
             raise Unreadable
         is_table = isinstance(groups, dict) and all(isinstance(group, dict) for group in groups.values())
         require(is_table, "quantization_config.config_groups", groups, "a dictionary of dictionaries")
@@ -29,22 +28,33 @@ class CompressedTensorsScheme(Scheme):
         self._is_ignored = matcher(self._ignored, _pattern_of)
         if not self._is_ignored("lm_head") and any("lm_head" in str(group.get("targets")) for group in groups.values()):
             raise Unreadable
-        # As in the library, a group that names a module comes before one that names its class.
-        targets = [(names_in(group, "targets"), _format_of(group, entry.get("format"))) for group in groups.values()]
-        self._named = [(matcher(names, _pattern_of), format) for names, format in targets]
-        self._of_class = next((format for names, format in targets if "Linear" in names), PLAIN)
-        self.formats = tuple(dict.fromkeys(format for _, format in targets))
+        listed = [(names_in(group, "targets"), _format_of(group, entry.get("format"))) for group in groups.values()]
+        self._targets = {target: format for targets, format in listed for target in targets}
+        self._patterns = [(matcher([item], _pattern_of), item) for item in sorted(self._targets) if _pattern_of(item)]
+        self.formats = tuple(dict.fromkeys(format for _, format in listed))
 
     def format_of(self, projection: str) -> Format:
+        """The library's order, whatever that of the groups: the name, then patterns alphabetically, then the class."""
         if self._is_ignored(projection):
             return PLAIN
-        return next((format for is_named, format in self._named if is_named(projection)), self._of_class)
+        if projection in self._targets:
+            return self._targets[projection]
+        return self._targets.get(next((item for fits, item in self._patterns if fits(projection)), "Linear"), PLAIN)
 
     def variants(self, format: Format) -> tuple[Format, ...]:
         return (format, replace(format, unused=())) if getattr(format, "unused", ()) else (format,)  # type: ignore[call-arg]
 
     def with_plain(self, projections: Sequence[str]) -> Entry:
         return {**(self.entry or {}), "ignore": [*self._ignored, *self._still_packed(projections)]}
+
+
+def unapplied_setting(entry: Entry) -> str | None:
+    """One that changes the result, and that Transformers drops. A rotation of weights is in the files already."""
+    if (entry.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        return "sparsity_config"
+    rotations = (entry.get("transform_config") or {}).get("config_groups", {}).values()
+    places = {use.get("location") for rotation in rotations for use in rotation.get("apply", ())}
+    return "transform_config" if places - {"weight_input", "weight_output"} else None
 
 
 def _pattern_of(item: str) -> str | None:

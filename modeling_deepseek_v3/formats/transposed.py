@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .base import FLOAT_DTYPES, Format, Part, Shape
 from .coding import unpack
@@ -58,6 +58,10 @@ class Awq(_Transposed):
     def values(self, parts: Sequence["Tensor"]) -> "Tensor":
         codes, zeros = (_nibbles(words)[..., list(AWQ_PLACES)].flatten(1) for words in parts[::2])
         return self._scaled(codes, parts[1], zeros)
+
+    def to_entry(self, plain: Sequence[str] = ()) -> dict[str, Any]:
+        entry = {"quant_method": "awq", "bits": 4, "group_size": self.group or -1, "version": "gemm"}
+        return entry | {"zero_point": True, "modules_to_not_convert": list(plain)}
 
 
 @dataclass(frozen=True)
@@ -121,13 +125,16 @@ class GptqScheme(Scheme):
         if any(not rule.startswith("-:") for rule in self._rules):  # the others give some modules settings of their own
             raise Unreadable
         self.formats = (Gptq(_group_of(entry), zero_bias=int(layout == "gptq")),)
+        self._is_reordered = entry.get("desc_act") and entry.get("group_size") != -1
         self._is_plain = matcher(map(_skipped, self._rules), lambda item: None if _is_whole(item) else item)
 
     def format_of(self, projection: str) -> Format:
         return PLAIN if self._is_plain(projection) else self.formats[0]
 
     def variants(self, format: Format) -> tuple[Format, ...]:
-        return (format, replace(format, has_groups=False)) if isinstance(format, Gptq) else (format,)
+        if isinstance(format, Gptq) and not self._is_reordered:  # `g_idx` then only counts, and some tools omit it
+            return format, replace(format, has_groups=False)
+        return (format,)
 
     def with_plain(self, projections: Sequence[str]) -> Entry:
         skipping: dict[str, object] = {f"-:{module}": {} for module in self._still_packed(projections)}

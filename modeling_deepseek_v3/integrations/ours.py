@@ -32,6 +32,11 @@ def distributed_model(*args: Any, **kwargs: Any) -> bool:
     return sharded_model(holder) or (model(holder) and bool(getattr(holder, "_pipeline", None)))
 
 
+def resized_gguf_model(*args: Any, **kwargs: Any) -> bool:
+    trunk = find_trunk(_module_among(args, kwargs))
+    return (size := getattr(trunk, "_gguf_vocab_size", None)) is not None and size != trunk.config.vocab_size
+
+
 def packed_weight(*args: Any, **kwargs: Any) -> bool:
     return any(map(packed_keys, _module_among(args, kwargs).modules()))
 

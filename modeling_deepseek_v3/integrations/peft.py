@@ -5,6 +5,7 @@ train, nor ranks that hold different modules.
 """
 
 import gc
+import inspect
 from typing import Any
 
 import peft
@@ -130,6 +131,14 @@ def tensors_to_save(
     if config.peft_type == "LORA":
         state_fused_ranks(config, model, adapter_name)
     return original(cls, model, config, adapter_name, *args, **kwargs) | peft_biases.moved(model, adapter_name)
+
+
+def with_tables(original: Original, *args: Any, **kwargs: Any) -> Tensors:
+    """peft learns of a resized vocabulary from the base's config.json, which a GGUF file lacks."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    if call.arguments.get("save_embedding_layers", "auto") == "auto":
+        call.arguments["save_embedding_layers"] = True
+    return original(*call.args, **call.kwargs)
 
 
 def without_other_adapters(original: Original, state_dict: Tensors, others: list[str], model: nn.Module) -> Tensors:

@@ -27,6 +27,8 @@ class ExpandsToMerge:
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         base = self.get_base_layer()
         if not packed_keys(base):
+            # On "disk", it has the dtype of its file, which may be narrower than the model's.
+            base.weight.data = base.weight.data.to(torch.promote_types(base.weight.dtype, base.compute_dtype))
             super().merge(safe_merge, adapter_names)  # type: ignore[misc]
             return
         self.packed_base = ops.Weight.of(base.format, [part.detach() for part in base.operand().parts])

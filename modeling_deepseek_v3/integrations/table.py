@@ -62,6 +62,7 @@ TABLE: dict[str, list[Use]] = {
     "GGUF": [
         Patch("transformers:PreTrainedConfig.get_config_dict", "gguf.config_fields", ours.gguf_file),
         Patch("transformers:AutoTokenizer.from_pretrained", "gguf.tokenizer", ours.gguf_file),
+        Patch("transformers:PreTrainedTokenizerBase.from_pretrained", "gguf.tokenizer", ours.gguf_file),
     ],
     "placement": [
         Use("accelerate.hooks:add_hook_to_module._hf_hook"),
@@ -106,6 +107,7 @@ TABLE: dict[str, list[Use]] = {
         Patch(f"{_FILES}:has_valid_embedding_base_layer", "peft_packed.leave_table_out", ours.packed_weight),
         Patch("peft.utils.hotswap:hotswap_adapter_from_state_dict", "peft.hotswap"),
         Patch(f"{_TUNERS}:BaseTuner._get_adapter_state_dict", "peft.tensors_to_save"),
+        Patch(f"{_FILES}:get_peft_model_state_dict", "peft.with_tables", ours.resized_gguf_model),
         Patch("peft.peft_model:get_peft_model_state_dict", "peft.tensors_of_all_ranks", ours.distributed_model),
         Patch("peft.peft_model:PeftModel.save_pretrained", "peft.save_from_rank_0", ours.distributed_model),
         Patch(

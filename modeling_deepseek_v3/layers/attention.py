@@ -70,6 +70,8 @@ class DeepseekV3Attention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         batch, length, _ = hidden_states.shape
+        if type(attention_mask) is tuple:  # compressed-tensors' wrapper rebuilds a module's arguments
+            attention_mask = ops.KeyMask(*attention_mask)
         if self.compresses_query:
             query = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, hidden_states)))
         else:

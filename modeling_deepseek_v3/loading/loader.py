@@ -83,6 +83,7 @@ class Loader:
         if gguf := self.plan.gguf:
             found: Mapping[str, Any] = gguf.model.tensors
             model.name_or_path = model.config.name_or_path = gguf.origin
+            model.base_model._gguf_vocab_size = model.config.vocab_size
         elif state_dict is None:
             found = read_shards(files, origin)
         else:

@@ -18,7 +18,7 @@ from ..checkpoint.hub import hub_arguments
 from ..configuration import DeepseekV3Config, as_dict
 from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, UnsupportedError
-from ..formats import modelopt
+from ..formats import Int4Config, modelopt
 from ..placement.request import Request
 from .gguf_source import GgufSource
 from .precision import Precision
@@ -60,9 +60,11 @@ class LoadPlan:
 
         ranks, placement = Ranks.take(arguments), None
         wanted = as_dict(arguments.get("quantization_config"))
-        precision = (
-            Precision.for_gguf(gguf.model.scheme, wanted) if gguf else Precision.choose(config.quantization, wanted)
-        )
+        if gguf:
+            precision: Precision | None = Precision.for_gguf(gguf.model.scheme, wanted)
+        else:
+            insists = isinstance(arguments.get("quantization_config"), Int4Config)
+            precision = Precision.choose(config.quantization, wanted, insists)
         if precision:
             # Transformers' own quantizers and device maps would replace our modules, or copy the weights.
             config.__dict__.pop("quantization_config", None)

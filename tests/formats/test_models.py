@@ -7,14 +7,16 @@ import re
 import pytest
 import torch
 import transformers
+from compressed_tensors.utils.match import match_targets
 from modeling_deepseek_v3.conversion import convert, inspect, verify
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrainedFP8Config
 
 from modeling_deepseek_v3 import CheckpointError, DeepseekV3Error, Int4Config, UnsupportedError, plan_placement
+from modeling_deepseek_v3.formats import read_scheme
 from modeling_deepseek_v3.generation import captured
 from tests.conversion.helpers import config_of
-from tests.formats.checkpoints import ENTRIES, INTEGERS, SHAPE, compressed, write_pair
+from tests.formats.checkpoints import BYTES, ENTRIES, INTEGERS, SHAPE, compressed, write_pair
 from tests.support import (
     assert_close,
     assert_same_bits,
@@ -189,7 +191,7 @@ def test_a_damaged_matrix_is_refused_by_name(tmp_path, cause):
     "entry",
     [
         compressed("pack-quantized", INTEGERS | {"num_bits": 3}),
-        compressed("pack-quantized", INTEGERS) | {"transform_config": {"config_groups": {}}},
+        compressed("pack-quantized", INTEGERS) | {"kv_cache_scheme": BYTES},
         compressed("pack-quantized", INTEGERS, ["re:("]),
         compressed("pack-quantized", INTEGERS) | {"config_groups": [1]},
         compressed("pack-quantized", "int4"),
@@ -202,3 +204,80 @@ def test_a_variant_that_we_do_not_read_is_refused_and_never_misread(kimi, tmp_pa
     (tmp_path / "config.json").write_text(json.dumps(config_of(kimi[0]) | {"quantization_config": entry}))
     with pytest.raises(DeepseekV3Error, match="quantiz"):
         verify(kimi[0], config=tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("name", ["kimi", "int8", "nvfp4", "two-groups"])
+def test_int4_is_made_while_loading_from_the_same_method_too(tmp_path, name):
+    packed, plain = write_pair(tmp_path, ENTRIES[name])
+    ours, expected = (load(x, dtype=torch.float32, quantization_config=Int4Config(64)) for x in (packed, plain))
+    assert ours.get_submodule(EXPERT).format.group == 64
+    assert_same_bits(ours.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("narrow", [r"re:.*experts\.\d.*", "re:model.*experts.*", EXPERT])
+@pytest.mark.parametrize("order", [1, -1])
+def test_overlapping_groups_resolve_as_in_the_library(narrow, order):
+    groups = [("a", "re:.*mlp.*proj", 8), ("b", narrow, 4)][::order]
+    groups = {name: {"targets": [target], "weights": INTEGERS | {"num_bits": bits}} for name, target, bits in groups}
+    winner = match_targets(EXPERT, torch.nn.Linear(1, 1), [group["targets"][0] for group in groups.values()])[0]
+    scheme = read_scheme(compressed("pack-quantized", None) | {"config_groups": groups})
+    assert scheme.format_of(EXPERT).bits == (4 if winner == narrow else 8)
+
+
+def test_reordered_gptq_needs_its_groups(tmp_path):
+    packed, _ = write_pair(tmp_path, ENTRIES["gptq"], lambda tensors: tensors.pop(f"{EXPERT}.g_idx"))
+    with pytest.raises(CheckpointError, match=r"up_proj\.g_idx is missing"):
+        load(packed)
+
+
+@pytest.mark.parametrize(("name", "key", "group"), [("gptq", "g_idx", 4), ("int4-reordered", "weight_g_idx", -1)])
+def test_verify_finds_a_group_that_does_not_exist(tmp_path, name, key, group):
+    def damage(tensors):
+        tensors[f"{EXPERT}.{key}"] = tensors[f"{EXPERT}.{key}"].index_fill(0, torch.tensor(5), group)
+
+    packed, _ = write_pair(tmp_path, ENTRIES[name], damage)
+    assert [problem.name for problem in verify(packed).problems] == [f"{EXPERT}.{key}"]
+
+
+@pytest.mark.parametrize("how", ["stale config", "its own config"])
+def test_awq_is_held_as_its_files_are(tmp_path, how):
+    packed, plain = write_pair(tmp_path, ENTRIES["awq"])
+    if how == "stale config":
+        edit_config(packed, quantization_config=ENTRIES["awq"] | {"modules_to_not_convert": ["mlp.gate"]})
+    asked = {"quantization_config": transformers.AwqConfig(bits=4)} if how == "its own config" else {}
+    load(packed, **asked).save_pretrained(tmp_path / "saved")
+    assert_same_bits(read_tensors(tmp_path / "saved"), read_tensors(packed))
+    with torch.no_grad():
+        assert_close(load(tmp_path / "saved", dtype=torch.float32)(IDS).logits, stock_model(plain)(IDS).logits)
+
+
+@torch.no_grad()
+def test_merging_on_disk_keeps_the_models_precision(plain):
+    base = load(plain, dtype=torch.float32, device_map={"": "cpu", "model.layers.1": "disk"})
+    model = get_peft_model(base, LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False))
+    expected = model(IDS).logits
+    assert_close(model.merge_and_unload()(IDS).logits, expected, 1e-5)
+
+
+def test_only_rotations_that_are_folded_into_the_weights_load(tmp_path):
+    def rotated(location):
+        rotation = {"type": "hadamard", "apply": [{"targets": ["re:.*o_proj"], "location": location}]}
+        entry = ENTRIES["kimi"] | {"transform_config": {"config_groups": {"R1": rotation}}}
+        return write_pair(tmp_path / location, ENTRIES["kimi"]), entry
+
+    (packed, _), entry = rotated("weight_output")
+    assert load(edit_config(packed, quantization_config=entry)).get_submodule(EXPERT).format.is_packed
+    (packed, _), entry = rotated("input")
+    with pytest.raises(UnsupportedError, match="transform_config"):
+        load(edit_config(packed, quantization_config=entry))
+
+
+@torch.no_grad()
+def test_a_cache_that_the_config_quantizes_stays_exact(tmp_path):
+    scales = {f"model.layers.{n}.self_attn.{x}_scale": torch.full((1,), 0.05).bfloat16() for n in (0, 1) for x in "kv"}
+    packed, plain = write_pair(tmp_path, ENTRIES["kimi"], lambda tensors: tensors.update(scales))
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
+    edit_config(packed, quantization_config=ENTRIES["kimi"] | {"kv_cache_scheme": cache})
+    model, stock = load(packed, dtype=torch.float32), stock_model(plain)
+    assert_close(model(IDS).logits, stock(IDS).logits)
+    assert torch.equal(model.generate(IDS, max_new_tokens=4), stock.generate(IDS, max_new_tokens=4))

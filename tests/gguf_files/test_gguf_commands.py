@@ -5,7 +5,7 @@ import torch
 from modeling_deepseek_v3.conversion import convert, inspect, verify
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from modeling_deepseek_v3 import UnsupportedError
+from modeling_deepseek_v3 import CheckpointError, UnsupportedError
 from tests.gguf_files.writing import BOS, END_OF_TURN, EOS, TEMPLATE, TEXT, original_tokenizer
 from tests.support import assert_same_bits, read_tensors
 
@@ -66,3 +66,8 @@ def test_what_a_file_decides_cannot_be_given(file, tmp_path):
         inspect(file.folder / file.name, overrides={"n_group": 1})
     with pytest.raises(UnsupportedError, match="--config"):
         verify(file.folder / file.name, config=tmp_path / "config.json")
+
+
+def test_the_folder_of_the_source_is_never_the_output(file):
+    with pytest.raises(CheckpointError, match="never changed"):
+        convert(file.folder / file.name, file.folder, overwrite=True)

@@ -240,3 +240,17 @@ def test_trls_own_loss_is_stocks(file, tmp_path):
 def test_what_would_compute_with_a_tables_codes_is_refused(file, settings):
     with pytest.raises(UnsupportedError, match="embed_tokens is quantized"):
         get_peft_model(file.load(), LoraConfig(**{"target_modules": ["o_proj"]} | settings))
+
+
+@torch.no_grad()
+def test_an_adapter_keeps_the_rows_of_added_tokens(file, tmp_path):
+    def resized(seed):
+        torch.manual_seed(seed)
+        base = AutoModelForCausalLM.from_pretrained(file.folder, gguf_file=file.name, dtype=torch.float32)
+        base.resize_token_embeddings(VOCABULARY + 8, mean_resizing=False)
+        return base
+
+    model = get_peft_model(resized(0), LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    ids = torch.tensor([[5, VOCABULARY + 3, 7]])
+    assert_close(PeftModel.from_pretrained(resized(1), tmp_path)(ids).logits, model(ids).logits)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from tokenizers import Regex, pre_tokenizers
-from transformers import AutoTokenizer, pipeline
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, pipeline
 
 from modeling_deepseek_v3 import CheckpointError, DeepseekV3ForCausalLM, UnsupportedError
 from modeling_deepseek_v3.checkpoint.gguf.splitting import SPLITTING
@@ -91,3 +91,9 @@ def test_a_pipeline_chats(file):
     (result,) = chat(CHAT, max_new_tokens=4, do_sample=False, return_tensors=True)
     assert type(chat.model) is DeepseekV3ForCausalLM
     assert result["generated_token_ids"] == expected[0].tolist()
+
+
+def test_a_tokenizer_class_splits_as_the_auto_class_does(write):
+    file = write(**QUICK, keys={"tokenizer.ggml.pre": "deepseek-v3"})
+    direct = PreTrainedTokenizerFast.from_pretrained(file.folder, gguf_file=file.name)
+    assert direct.backend_tokenizer.to_str() == tokenizer_of(file).backend_tokenizer.to_str()

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """All that a product's loop asks of a matrix. Each question goes to the matrix's decoder when the kernel compiles.
 
 A loop speaks of outputs and inputs. A decoder speaks of the stored rows and columns, which a transpose swaps.
