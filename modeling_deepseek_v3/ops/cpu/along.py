@@ -78,7 +78,8 @@ def _add_levels(
     decoder: Decoder, spans: list[Span], operand: torch.dtype, inputs: list[Value], sums: list[list[Variable]]
 ) -> None:
     """A run is summed apart and then scaled, which also keeps its additions from waiting on earlier runs'."""
-    step, offset = 4 if operand == torch.bfloat16 else 2, 0  # as many weights as registers hold beside the sums
+    # As many weights as registers hold beside the sums. With many tokens, long chains of additions stall Zen 5.
+    step, offset = 4 if operand == torch.bfloat16 and len(inputs) <= 4 else 2, 0
     for run in decoder.order(operand):
         parts = [[filled(0) for _ in spans] for _ in inputs]
         scales = [span.scales(run[0], operand) for span in spans]
