@@ -1,7 +1,7 @@
 """Rewrite a checkpoint in another precision or layout, a band of rows at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,13 +12,13 @@ from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.checkpoint.folder import ADAPTER_CONFIG, Output
 from modeling_deepseek_v3.checkpoint.shards import Entry
 from modeling_deepseek_v3.checkpoint.tensors import EMBEDDING, LM_HEAD, TensorSpec, bands, layer_of, owner_of
-from modeling_deepseek_v3.checkpoint.validation import refuse
+from modeling_deepseek_v3.checkpoint.validation import packed_others, refuse, spare_names
 from modeling_deepseek_v3.errors import UnsupportedError
 from modeling_deepseek_v3.formats import PLAIN, Format, Scheme, true_entry
 from modeling_deepseek_v3.training.adapters import Adapter, read_adapter
 from modeling_deepseek_v3.units import parse_bytes
 
-from .configs import Config, architecture_of, to_inference
+from .configs import Config, architecture_of, scheme_of, to_inference
 from .encoding import TARGETS, Target, encode
 from .gguf_files import side_files
 from .layouts import expert_of, inference_name, rank_file, split_axis
@@ -97,7 +97,7 @@ def convert(
 def _target(to: str, ue8m0: bool, stated: Scheme) -> Target:
     """A source that is of the kind asked for keeps its settings, such as its block size."""
     entry, dtype = TARGETS[to]
-    if entry and stated.entry and entry["quant_method"] == stated.entry["quant_method"] == "fp8":
+    if entry and stated.entry and entry["quant_method"] == stated.entry["quant_method"] and stated.converts == "plain":
         entry = stated.formats[0].to_entry()
     return Target(entry | {"scale_fmt": "ue8m0"} if entry and ue8m0 else entry, dtype)
 
@@ -109,7 +109,12 @@ class _Conversion:
     target: Target | None  # None to keep each tensor as it is
 
     def for_hub(self, shard_size: int | None) -> Output:
-        entries = [self._entry(spec, self._renumbered(spec.name)) for spec in self.checkpoint.specs]
+        source = self.checkpoint
+        entries = [self._entry(spec, self._renumbered(spec.name)) for spec in source.specs]
+        endings = scheme_of(self.config).spare_endings
+        for name in spare_names(source.specs, source.tensors, source.scheme):
+            if name.endswith(endings):
+                entries.append(self._copy([name.rpartition(".")[2]], owner_of(name), owner_of(self._renumbered(name))))
         return published(entries, shard_size)
 
     def for_inference(self, ranks: int) -> Output:
@@ -147,8 +152,9 @@ class _Conversion:
                 raise UnsupportedError(f"moe_layer_freq has no place for MTP after {layers} layers: add --drop-mtp")
         if self.target:
             config["torch_dtype"] = self.target.dtype
-        projections = (spec for spec in source.specs if spec.kind == "projection")
-        formats = {owner_of(self._renumbered(spec.name)): self._format(spec) for spec in projections}
+        others = packed_others((owner_of(spec.name) for spec in source.specs), source.tensors, source.scheme)
+        matrices = (spec for spec in source.specs if spec.kind == "projection" or owner_of(spec.name) in others)
+        formats = {owner_of(self._renumbered(spec.name)): self._format(spec) for spec in matrices}
         config["quantization_config"] = true_entry(formats, source.scheme)
         if not config["quantization_config"]:
             del config["quantization_config"]
@@ -162,9 +168,9 @@ class _Conversion:
         return name.replace(f".{layer}.", f".{self.checkpoint.left_out.start + mtp_layers.index(layer)}.", 1)
 
     def _format(self, spec: TensorSpec) -> Format:
-        if spec.kind != "projection":
-            return PLAIN
-        return self._wanted.format_of(owner_of(spec.name)) if self._wanted else self.checkpoint.format_of(spec.name)
+        if not self._wanted:
+            return self.checkpoint.format_of(spec.name)
+        return self._wanted.format_of(owner_of(spec.name)) if spec.kind == "projection" else PLAIN
 
     @cached_property
     def _wanted(self) -> Scheme | None:
@@ -198,13 +204,13 @@ class _Conversion:
             and format == self.checkpoint.format_of(spec.name)
             and not (format.widens_scales or is_changed)
         ):
-            return self._copy(format, owner_of(spec.name), owner_of(name))
+            return self._copy(format.keys, owner_of(spec.name), owner_of(name))
         written = spec._replace(name=name, shape=tuple(map(len, window)), dtype=self._plain_dtype(spec))
         return encode(written, format, partial(self._bands, spec, *window))
 
-    def _copy(self, format: Format, source: str, target: str) -> Entry:
+    def _copy(self, keys: Sequence[str], source: str, target: str) -> Entry:
         """Each part in the dtype and shape that it has."""
-        parts = {f"{target}.{key}": self.checkpoint.tensors[f"{source}.{key}"] for key in format.keys}
+        parts = {f"{target}.{key}": self.checkpoint.tensors[f"{source}.{key}"] for key in keys}
         specs = tuple(TensorSpec(name, part.shape, part.dtype) for name, part in parts.items())
         return Entry(specs, lambda: (part.whole() for part in parts.values()))
 

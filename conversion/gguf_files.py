@@ -4,12 +4,13 @@ import json
 import warnings
 from pathlib import Path
 
+from modeling_deepseek_v3.checkpoint.folder import matching
 from modeling_deepseek_v3.checkpoint.gguf import GgufModel
 from modeling_deepseek_v3.checkpoint.gguf.config import read_generation_config
 from modeling_deepseek_v3.checkpoint.gguf.tokenizer import GgufTokenizer
-from modeling_deepseek_v3.errors import UnsupportedError
+from modeling_deepseek_v3.errors import CheckpointError, UnsupportedError
 
-from .source import GENERATION_CONFIG, locate
+from .source import GENERATION_CONFIG, WEIGHT_FILES, locate
 
 
 def open_gguf(source: str | Path) -> GgufModel | None:
@@ -21,6 +22,12 @@ def open_gguf(source: str | Path) -> GgufModel | None:
     if path.exists() or not repository:
         return GgufModel.read(str(path))
     return GgufModel.read(name, lambda part: locate(repository, [part]) / part)
+
+
+def refuse_gguf_folder(folder: Path) -> None:
+    """It may hold several models, so none is chosen."""
+    if (files := matching(folder, ("*.gguf", "*/*.gguf"))) and not matching(folder, WEIGHT_FILES):
+        raise CheckpointError(f"{folder} holds its weights as GGUF: name the file, such as {files[0]}")
 
 
 def side_files(model: GgufModel, with_tokenizer: bool) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, get_args
 
 from modeling_deepseek_v3.architecture import Architecture
 from modeling_deepseek_v3.checkpoint.gguf import GgufModel
+from modeling_deepseek_v3.checkpoint.reading import map_together
 from modeling_deepseek_v3.checkpoint.tensors import Component, TensorSpec, as_held, expected_tensors, layer_of
 from modeling_deepseek_v3.checkpoint.validation import find_problems, refuse, with_stored_mtp
 from modeling_deepseek_v3.errors import ConfigError, UnsupportedError
@@ -21,7 +22,7 @@ from modeling_deepseek_v3.units import format_bytes
 
 from .configs import Config, architecture_of, read_config
 from .display import format_table
-from .gguf_files import open_gguf
+from .gguf_files import open_gguf, refuse_gguf_folder
 from .source import CONFIG, CONFIG_FILES, locate, read_index
 
 _GROUPED_QUERY_HEADS = 8
@@ -153,6 +154,8 @@ def _config_and_names(source: str | Path) -> tuple[Config, Iterable[str]]:
     """The names of the tensors, if an index lists them."""
     path = locate(source, CONFIG_FILES)
     if path.is_dir():
+        if not (path / CONFIG).exists():
+            refuse_gguf_folder(path)
         return read_config(path / CONFIG, nested=True), read_index(path)
     return read_config(path, nested=True), ()
 
@@ -162,7 +165,7 @@ def _held(gguf: GgufModel, a: Architecture) -> Iterator[TensorSpec]:
 
 
 def _stored_bytes(gguf: GgufModel, a: Architecture) -> dict[str, int]:
-    refuse(find_problems(expected_tensors(a), gguf.tensors, gguf.scheme), gguf.paths[0])
+    refuse(find_problems(expected_tensors(a), gguf.tensors, gguf.scheme, map_together), gguf.paths[0])
     sizes, counted = Counter[str](), set()
     for spec in _held(gguf, a):
         tensor = gguf.tensors[spec.name]

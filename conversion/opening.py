@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -31,7 +31,7 @@ from modeling_deepseek_v3.errors import CheckpointError, UnsupportedError
 from modeling_deepseek_v3.formats import PLAIN, Format, Scheme
 
 from .configs import Config, architecture_of, read_config, scheme_of
-from .gguf_files import open_gguf
+from .gguf_files import open_gguf, refuse_gguf_folder
 from .layouts import Pieces, from_inference, from_transformers, rank_paths
 from .source import (
     CONFIG,
@@ -80,8 +80,8 @@ class Checkpoint:
         return stored_format(owner_of(name), self.tensors, self.scheme) if is_matrix else PLAIN
 
     def problems(self) -> list[Problem]:
-        """All that the headers reveal."""
-        return [*self.broken, *find_problems(self.specs, self.tensors, self.scheme)]
+        """All that loading would refuse."""
+        return [*self.broken, *find_problems(self.specs, self.tensors, self.scheme, partial(map, Pieces.whole))]
 
     def read(self, spec: TensorSpec, rows: range) -> ops.Weight:
         """Some rows as they are stored; or as FP32, if they begin or end inside a tile."""
@@ -108,6 +108,7 @@ def open_checkpoint(
     folder = locate(source, (*CONFIG_FILES, INDEX))
     if not folder.is_dir():
         raise CheckpointError(f"{source} is a file; name the checkpoint's folder")
+    refuse_gguf_folder(Path(source).expanduser())
     config_path = Path(config).expanduser() if config else folder / CONFIG
     if not config and not config_path.exists():
         raise CheckpointError(f"{source} has no {CONFIG}; if it is a checkpoint, name its config with --config")

@@ -11,12 +11,13 @@ from modeling_deepseek_v3.checkpoint import folder
 from modeling_deepseek_v3.checkpoint.folder import Output, matching
 from modeling_deepseek_v3.checkpoint.shards import Entry
 from modeling_deepseek_v3.errors import CheckpointError
+from modeling_deepseek_v3.formats import QUANTIZATION_FILES
 
 from .source import (
     CONFIG,
-    CONFIG_FILES,
     GENERATION_CONFIG,
     INDEX,
+    KEPT_CONFIG,
     KEPT_MTP,
     LICENCE_FILES,
     RANK_FILES,
@@ -31,7 +32,7 @@ _FILES_AT_ONCE = 8
 # What a loader would take for the checkpoint's. A backup or a variant beside them is not replaced.
 REPLACED = (
     *(INDEX, SINGLE_FILE, "model-[0-9]*-of-[0-9]*.safetensors", RANK_FILES, KEPT_MTP),
-    *(*CONFIG_FILES[1:], *TOKENIZER_FILES, GENERATION_CONFIG),
+    *(KEPT_CONFIG, *QUANTIZATION_FILES, *TOKENIZER_FILES, GENERATION_CONFIG),
 )
 
 

@@ -14,6 +14,7 @@ from modeling_deepseek_v3 import ops
 from modeling_deepseek_v3.checkpoint.tensors import DTYPES, TensorSpec, bands, is_projection, owner_of
 from modeling_deepseek_v3.checkpoint.validation import Problem
 from modeling_deepseek_v3.errors import UnsupportedError
+from modeling_deepseek_v3.formats import is_other_linear
 
 from .display import format_table, one_line, progress_bar
 from .encoding import is_finite
@@ -92,8 +93,6 @@ def verify(
             problems += _value_problems(name, tensor)
             if name in in_blocks and not _has_finite_values(ours, in_blocks[name]):
                 problems.append(Problem("non-finite", name, "holds NaN or infinity"))
-            if name.endswith("g_idx") and owner_of(name) not in faulty and not _names_groups(ours, name):
-                problems.append(Problem("misshapen", name, "names a group that does not exist"))
             bar.update(tensor.nbytes)
     if theirs is None:
         return Verification(len(ours.tensors), problems, None, [])
@@ -130,12 +129,6 @@ def _value_problems(name: str, tensor: Pieces) -> Iterator[Problem]:
         yield Problem("differs", name, "is not the same on all ranks")
 
 
-def _names_groups(checkpoint: Checkpoint, name: str) -> bool:
-    groups, format = checkpoint.tensors[name].whole(), checkpoint.format_of(f"{owner_of(name)}.weight")
-    size = getattr(format, "group", 0) or len(groups)
-    return bool(groups.min() >= 0 and groups.max() < math.ceil(len(groups) / size))
-
-
 def _has_finite_values(checkpoint: Checkpoint, spec: TensorSpec) -> bool:
     all_bands = bands(range(spec.shape[0]), spec.shape, checkpoint.format_of(spec.name).tile[0])
     return all(is_finite(ops.dequantize(checkpoint.read(spec, rows), torch.float32)) for rows in all_bands)
@@ -149,7 +142,8 @@ def _comparable(ours: Checkpoint, theirs: Checkpoint, problems: list[Problem]) -
     """The tensors that both hold in a sound state. Adds to `problems` why any other is left out."""
     faults = theirs.problems()
     names = {problem.name for problem in (*problems, *faults)}
-    unsound = names | {f"{module}.weight" for module in map(owner_of, names) if is_projection(module)}  # by any part
+    linears = [module for module in map(owner_of, names) if is_projection(module) or is_other_linear(module)]
+    unsound = names | {f"{module}.weight" for module in linears}  # by any part
     problems += [fault._replace(detail=f"{fault.detail} (in the other checkpoint)") for fault in faults]
     own, other = ({spec.name: spec.shape for spec in side.specs if spec.name not in unsound} for side in (ours, theirs))
     problems += [Problem("missing", name, "is only in the other checkpoint") for name in other if name not in own]

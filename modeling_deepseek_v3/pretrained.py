@@ -58,6 +58,7 @@ class DeepseekV3PreTrainedModel(PreTrainedModel):
         self.dormant_mtp: dict[str, Tensor] = {}
         self._precision = Precision()
         self._unusually_stored: dict[str, Tensor] = {}
+        self._spare: dict[str, Tensor] = {}  # stored and unused, and kept only to be saved again
         self._gguf_vocab_size: int | None = None
 
     def post_init(self) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from modeling_deepseek_v3.architecture import Architecture
-from modeling_deepseek_v3.checkpoint.reading import read_shards
+from modeling_deepseek_v3.checkpoint.reading import map_together, read_shards
 from modeling_deepseek_v3.checkpoint.tensors import EMBEDDING, LM_HEAD, owner_of
 from modeling_deepseek_v3.checkpoint.validation import find_problems, refuse
 from modeling_deepseek_v3.errors import require
@@ -43,7 +43,7 @@ def upcycle(
 
     folder = locate(source)
     stored = read_shards(shard_paths(folder), source)
-    refuse(find_problems(recipe.source_tensors(stored), stored, Scheme()), source)
+    refuse(find_problems(recipe.source_tensors(stored), stored, Scheme(), map_together), source)
     weights = {name: tensor.map() for name, tensor in stored.items()}
 
     target = TARGETS[to]

@@ -7,10 +7,10 @@ tensor lies in its file, which read-ahead and streaming need.
 import json
 import mmap
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -56,6 +56,15 @@ class StoredTensor(NamedTuple):
         dtype = getattr(torch, self.dtype)
         count = self.nbytes // dtype.itemsize
         return torch.frombuffer(self.shard.memory, dtype=dtype, count=count, offset=self.offset).view(self.shape)
+
+
+def map_together(tensors: Sequence[Any]) -> Iterator["torch.Tensor"]:
+    """Small tensors that are about to be read. Asked for one at a time, 45,000 of them would each wait for the disk."""
+    for tensor in tensors:
+        if isinstance(tensor, StoredTensor) and hasattr(mmap, "MADV_WILLNEED"):
+            before = tensor.offset % mmap.PAGESIZE
+            tensor.shard.memory.madvise(mmap.MADV_WILLNEED, tensor.offset - before, before + tensor.nbytes)
+    return (tensor.map() for tensor in tensors)
 
 
 def read_shards(paths: Iterable[str | Path], source: object) -> dict[str, StoredTensor]:

@@ -24,7 +24,7 @@ DTYPES = {
 }
 
 Component = Literal["embedding", "attention", "dense", "router", "shared_experts", "routed_experts", "norm", "head"]
-# A config can pack only a "projection", and a "scale" is any further part of one. The last two are not parameters.
+# We pack only a "projection", and a "scale" is any further part of one. The last two are not parameters.
 Kind = Literal["projection", "parameter", "scale", "router_bias"]
 
 # Smaller bands spend their time in Python, and larger ones fall out of the processor's cache.

@@ -1,14 +1,17 @@
 """Compare the tensors that a checkpoint holds with those that its config describes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
 from ..architecture import Architecture
 from ..errors import CheckpointError, UnsupportedError
-from ..formats import FLOAT_DTYPES, PLAIN, UNDECLARED, Format, Part, Scheme
+from ..formats import FLOAT_DTYPES, PLAIN, UNDECLARED, Format, Part, Scheme, is_other_linear
 from .tensors import TensorSpec, dtype_of, is_projection, layer_of, owner_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _PROBLEMS_SHOWN = 3
 _ABSENT = Part("", (), "")
@@ -25,7 +28,7 @@ Stored = TypeVar("Stored", bound=Described)
 
 
 class Problem(NamedTuple):
-    kind: Literal["missing", "extra", "misshapen", "dtype", "shard", "non-finite", "differs"]
+    kind: Literal["missing", "extra", "misshapen", "dtype", "value", "shard", "non-finite", "differs"]
     name: str
     detail: str
 
@@ -49,7 +52,7 @@ def with_stored_mtp(architecture: Architecture, names: Iterable[str]) -> Archite
 
 
 def may_be_packed(module: str, stated: Scheme) -> bool:
-    return is_projection(module) or module in stated.listed
+    return is_projection(module) or module in stated.listed or (stated.packs_any_linear and is_other_linear(module))
 
 
 def stored_format(module: str, stored: Mapping[str, Described], stated: Scheme) -> Format:
@@ -64,12 +67,35 @@ def stored_format(module: str, stored: Mapping[str, Described], stated: Scheme) 
     return PLAIN
 
 
-def find_problems(expected: Iterable[TensorSpec], stored: Mapping[str, Described], stated: Scheme) -> Iterator[Problem]:
-    """`expected` lists plain tensors. Each projection among them may be stored in any format."""
-    known, plain, absent = set[str](), set[str](), set[str]()
+def packed_others(modules: Iterable[str], stored: Mapping[str, Described], stated: Scheme) -> list[str]:
+    """Those of the modules that are no projections, but are packed as the config's method allows."""
+    others = filter(is_other_linear, modules) if stated.packs_any_linear else ()
+    return [module for module in others if stored_format(module, stored, stated).is_packed]
+
+
+def spare_names(expected: Iterable[TensorSpec], stored: Mapping[str, Described], stated: Scheme) -> list[str]:
+    """The stored tensors that the model has no place for, but that are carried along while the method is kept."""
+    found = [name for name in stored if name.endswith(stated.spare_endings)]
+    needed = {spec.name for spec in expected} if found else ()
+    return [x for x in found if x not in needed and dtype_of(stored[x]) in FLOAT_DTYPES and all(stored[x].shape)]
+
+
+def find_problems(
+    expected: Iterable[TensorSpec],
+    stored: Mapping[str, Stored],
+    stated: Scheme,
+    read: Callable[[Sequence[Stored]], Iterable["Tensor"]],
+) -> Iterator[Problem]:
+    """`expected` lists plain tensors. Each projection among them may be stored in any format.
+
+    Headers decide, but for indices and spare biases, whose values `read` gives.
+    """
+    expected, indices = list(expected), dict[str, Part]()
+    spare = spare_names(expected, stored, stated)
+    known, plain, absent = set(spare), set[str](), set[str]()
     for spec in expected:
         module = owner_of(spec.name)
-        is_candidate = spec.kind == "projection" or (len(spec.shape) == 2 and module in stated.listed)
+        is_candidate = spec.kind == "projection" or (len(spec.shape) == 2 and may_be_packed(module, stated))
         format = stored_format(module, stored, stated) if is_candidate else PLAIN
         if not format.is_packed:
             parts = {spec.name: Part("", spec.shape, spec.dtype, FLOAT_DTYPES)}
@@ -80,7 +106,17 @@ def find_problems(expected: Iterable[TensorSpec], stored: Mapping[str, Described
                 yield Problem("misshapen", spec.name, f"has shape {list(spec.shape)}, which {format} cannot hold")
         known.update(parts)
         for name, part in parts.items():
-            yield from _part_problems(name, part, stored.get(name))
+            if problem := _part_problem(name, part, stored.get(name), format):
+                yield problem
+            elif part.choices:
+                indices[name] = part
+    for (name, part), values in zip(indices.items(), read([stored[name] for name in indices]), strict=True):
+        if not part.admits(values):
+            yield Problem("value", name, f"names a group that is not among its {part.choices}")
+    biases = [name for name in spare if name.endswith(".bias")]
+    for name, values in zip(biases, read([stored[name] for name in biases]), strict=True):
+        if values.any():
+            yield Problem("value", name, "is not zero, but the config describes no such bias")
     for name in stored:
         matrix = name.rpartition(".weight_")[0] + ".weight"
         if name in known or matrix in absent or is_unused(name):
@@ -96,14 +132,15 @@ def is_unused(name: str) -> bool:
     return name.endswith("rotary_emb.inv_freq")
 
 
-def _part_problems(name: str, part: Part, tensor: Described | None) -> Iterator[Problem]:
+def _part_problem(name: str, part: Part, tensor: Described | None, format: Format) -> Problem | None:
     if tensor is None:
-        yield Problem("missing", name, "is missing")
-        return
+        return Problem("missing", name, "is missing")
+    if dtype_of(tensor) not in (part.dtype, *part.other_dtypes):  # its shape may then count bytes
+        return Problem("dtype", name, f"cannot be read as {tensor.dtype}")
     if tensor.shape != part.shape and not (part.shape == (1,) and part.is_whole and not tensor.shape):
-        yield Problem("misshapen", name, f"has shape {list(tensor.shape)}, but the config needs {list(part.shape)}")
-    if dtype_of(tensor) not in (part.dtype, *part.other_dtypes):
-        yield Problem("dtype", name, f"cannot be read as {tensor.dtype}")
+        found, needed = (list(format.shown_shape(part.key, shape)) for shape in (tensor.shape, part.shape))
+        return Problem("misshapen", name, f"has shape {found}, but the config needs {needed}")
+    return None
 
 
 def refuse_unfit(specs: Iterable[TensorSpec], formats: Mapping[str, Format]) -> None:

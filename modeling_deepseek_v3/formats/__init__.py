@@ -8,9 +8,9 @@ from .base import FLOAT_DTYPES, Format, Part
 from .compressed_tensors import CompressedTensorsScheme
 from .fp8 import BlockFp8, Fp8Scheme
 from .integers import Int4Config, PackedIntegers
-from .modelopt import ModelOptScheme
+from .modelopt import SIDE_FILE, ModelOptScheme
 from .plain import PLAIN
-from .scheme import Entry, Scheme, Unreadable
+from .scheme import Entry, Scheme, Unreadable, is_other_linear
 from .transposed import AwqScheme, GptqScheme
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "PackedIntegers",
     "Part",
     "Scheme",
+    "is_other_linear",
 ]
 
 # By the `quant_method` of a config.
@@ -35,6 +36,8 @@ METHODS: dict[str, Callable[[Entry], Scheme]] = {
     "awq": AwqScheme,
     "gptq": GptqScheme,
 }
+# Where other readers also look for the quantization: ModelOpt's, GPTQ's and AWQ's.
+QUANTIZATION_FILES = (SIDE_FILE, "quantize_config.json", "quant_config.json")
 # What files may hold even if their config does not admit to it.
 UNDECLARED = (BlockFp8(),)
 
@@ -71,4 +74,5 @@ def true_entry(formats: Mapping[str, Format], stated: Scheme) -> Entry | None:
         return stated.with_plain(plain) if differing else stated.entry
     if len(packed) > 1:
         raise UnsupportedError(f"No config can describe a mixture of {' and '.join(sorted(map(str, packed)))}")
-    return packed.pop().to_entry([module for module, own in formats.items() if not own.is_packed])
+    plain = [module for module, own in formats.items() if not own.is_packed]
+    return packed.pop().to_entry([module for module in plain if not is_other_linear(module)])  # it packs none of those

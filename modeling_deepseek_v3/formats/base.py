@@ -22,6 +22,14 @@ class Part(NamedTuple):
     dtype: str  # as it is written
     other_dtypes: tuple[str, ...] = ()  # which a file may have instead
     is_whole: bool = False  # it is about the whole matrix, and not about some rows and columns
+    choices: int | None = None  # it holds indices, each below this
+
+    def admits(self, values: "Tensor") -> bool:
+        """Kernels read by an index without checking it."""
+        if self.choices is None or values.is_meta:
+            return True
+        least, most = values.aminmax()
+        return least.item() >= 0 and most.item() < self.choices
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,10 @@ class Format(ABC):
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
+    def __str__(self) -> str:
+        """A short name, for messages."""
+        return type(self).__name__
+
     @abstractmethod
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
         """The tensors that store a matrix, in a model whose plain weights are `dtype`."""
@@ -60,6 +72,10 @@ class Format(ABC):
     def shape_of(self, first_part: Shape) -> Shape:
         """That of the matrix."""
         return first_part
+
+    def shown_shape(self, key: str, shape: Shape) -> Shape:
+        """That of a part, as its file lists it."""
+        return shape
 
     @property
     def tile(self) -> tuple[int, int]:

@@ -12,6 +12,9 @@ class ScaledBytes(Coded):
     by_row: bool = True
     unused: tuple[Part, ...] = ()  # kept only to be saved again
 
+    def __str__(self) -> str:
+        return f"{'INT8' if self.dtype == 'int8' else 'FP8'} by {'row' if self.by_row else 'tensor'}"
+
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
         scale = Part("weight_scale", (shape[0], 1) if self.by_row else (1,), dtype, FLOAT_DTYPES, not self.by_row)
         return Part("weight", shape, self.dtype), scale, *self.unused

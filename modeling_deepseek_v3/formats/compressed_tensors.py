@@ -9,7 +9,7 @@ from .base import FLOAT_DTYPES, Format, Part
 from .channels import ScaledBytes
 from .fp4 import Mxfp4, Nvfp4
 from .fp8 import BlockFp8
-from .integers import PackedIntegers
+from .integers import GROUP_SIZES, Int4Config, PackedIntegers
 from .plain import PLAIN
 from .scheme import Entry, Scheme, Unreadable, matcher, names_in
 
@@ -17,6 +17,8 @@ _OF_ACTIVATIONS = ("input_scale", "input_zero_point", "input_global_scale")
 
 
 class CompressedTensorsScheme(Scheme):
+    packs_any_linear = True
+
     def __init__(self, entry: Entry) -> None:
         super().__init__(entry)
         groups = entry.get("config_groups")
@@ -26,12 +28,12 @@ class CompressedTensorsScheme(Scheme):
         require(is_table, "quantization_config.config_groups", groups, "a dictionary of dictionaries")
         self._ignored = names_in(entry, "ignore")
         self._is_ignored = matcher(self._ignored, _pattern_of)
-        if not self._is_ignored("lm_head") and any("lm_head" in str(group.get("targets")) for group in groups.values()):
-            raise Unreadable
         listed = [(names_in(group, "targets"), _format_of(group, entry.get("format"))) for group in groups.values()]
         self._targets = {target: format for targets, format in listed for target in targets}
         self._patterns = [(matcher([item], _pattern_of), item) for item in sorted(self._targets) if _pattern_of(item)]
         self.formats = tuple(dict.fromkeys(format for _, format in listed))
+        if any(entry == Int4Config(size).to_dict() for size in GROUP_SIZES):
+            self.converts = "all"
 
     def format_of(self, projection: str) -> Format:
         """The library's order, whatever that of the groups: the name, then patterns alphabetically, then the class."""

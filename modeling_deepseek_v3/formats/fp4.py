@@ -23,6 +23,9 @@ class Nvfp4(_Fp4):
 
     tile = (1, 16)
 
+    def __str__(self) -> str:
+        return "NVFP4"
+
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
         rows, columns = shape
         codes, whole = ("weight", "weight_scale_2") if self.is_modelopt else ("weight_packed", "weight_global_scale")
@@ -44,6 +47,9 @@ class Mxfp4(_Fp4):
     """A power of two for every 32 columns."""
 
     tile = (1, 32)
+
+    def __str__(self) -> str:
+        return "MXFP4"
 
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
         rows, columns = shape

@@ -33,6 +33,9 @@ class BlockFp8(Format):
 
     widens_scales = True
 
+    def __str__(self) -> str:
+        return f"FP8 in blocks of {self.block[0]} × {self.block[1]}" + " with ue8m0 scales" * self.ue8m0
+
     @property
     def tile(self) -> tuple[int, int]:
         return self.block
@@ -88,6 +91,8 @@ class BlockFp8(Format):
 
 
 class Fp8Scheme(Scheme):
+    converts = "plain"  # the only one of Transformers' that quantizes while loading
+
     def __init__(self, entry: Entry) -> None:
         super().__init__(entry)
         for name, allowed in _SETTINGS.items():

@@ -85,6 +85,9 @@ class GgufBlocks(Format):
 
     is_savable = False
 
+    def __str__(self) -> str:
+        return self.type
+
     @property
     def tile(self) -> tuple[int, int]:
         return 1, self.block[0]
@@ -98,6 +101,9 @@ class GgufBlocks(Format):
 
     def shape_of(self, first_part: Shape) -> Shape:
         return first_part[0], first_part[1] // self.block[1] * self.block[0]
+
+    def shown_shape(self, key: str, shape: Shape) -> Shape:
+        return self.shape_of(shape)
 
     def values(self, parts: Sequence["Tensor"]) -> "Tensor":
         import gguf
@@ -165,6 +171,9 @@ class SplitUpProjection(Format):
 
     is_savable = False
 
+    def __str__(self) -> str:
+        return f"{self.key_format} for keys and {self.value_format} for values"
+
     @property
     def tile(self) -> tuple[int, int]:
         return self.key_width + self.value_width, self.rank
@@ -185,6 +194,9 @@ class SplitUpProjection(Format):
 
     def shape_of(self, first_part: Shape) -> Shape:
         return first_part[0] // self.rank * self.tile[0], self.rank
+
+    def shown_shape(self, key: str, shape: Shape) -> Shape:
+        return (self.key_format if key == "weight" else self.value_format).shown_shape(key, shape)
 
     def values(self, parts: Sequence["Tensor"]) -> "Tensor":
         import torch

@@ -11,6 +11,7 @@ from .coding import Bits, Coded, Coding, Number
 if TYPE_CHECKING:
     from torch import Tensor
 
+GROUP_SIZES = (32, 64, 128)  # of `Int4Config`
 # A scale may leave its group's extreme values this many steps beyond the last code, to give the others finer steps.
 _OVERSHOOTS = (0.0, 0.3, 0.6, 1.0)
 
@@ -22,6 +23,10 @@ class PackedIntegers(Coded):
     has_zeros: bool = False
     is_reordered: bool = False  # `weight_g_idx` names each column's group
     unused: tuple[Part, ...] = ()  # kept only to be saved again
+
+    def __str__(self) -> str:
+        scales = f"in groups of {self.group}" if self.group else "by row"
+        return f"INT{self.bits} {scales}" + " with zero points" * self.has_zeros
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -40,7 +45,7 @@ class PackedIntegers(Coded):
         if self.has_zeros:
             parts.append(Part("weight_zero_point", (-(-rows // per_word), groups), "int32"))
         if self.is_reordered:
-            parts.append(Part("weight_g_idx", (columns,), "int32", ("int64",)))
+            parts.append(Part("weight_g_idx", (columns,), "int32", ("int64",), choices=groups))
         return *parts, Part("weight_shape", (2,), "int64", ("int32",), is_whole=True), *self.unused
 
     def shape_of(self, first_part: Shape) -> Shape:
@@ -97,5 +102,5 @@ class Int4Config:
     group_size: int = 32
 
     def to_dict(self) -> dict[str, Any] | None:
-        require(self.group_size in (32, 64, 128), "group_size", self.group_size, "32, 64 or 128")
+        require(self.group_size in GROUP_SIZES, "group_size", self.group_size, "32, 64 or 128")
         return PackedIntegers(4, self.group_size).to_entry([r"re:(?!.*\.experts\.\d)"])

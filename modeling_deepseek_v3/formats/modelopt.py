@@ -25,6 +25,9 @@ def entry_from_side_file(contents: Entry) -> Entry:
 
 class ModelOptScheme(Scheme):
     formats = (Nvfp4(is_modelopt=True, unused=(_INPUT_SCALE,)),)
+    packs_any_linear = True
+    # For rounding the cache. ModelOpt files them under a `k_proj` and a `v_proj`, though latent attention has neither.
+    spare_endings = (".k_scale", ".v_scale", ".k_bias", ".v_bias")
 
     def __init__(self, entry: Entry) -> None:
         super().__init__(entry)

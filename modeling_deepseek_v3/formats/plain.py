@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 class Plain(Format):
     is_packed = False
 
+    def __str__(self) -> str:
+        return "plain floats"
+
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
         return (Part("weight", shape, dtype, FLOAT_DTYPES),)
 

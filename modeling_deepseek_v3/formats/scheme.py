@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import require
 from .base import Format
@@ -21,6 +21,10 @@ class Scheme:
     formats: tuple[Format, ...] = ()  # all that it names
     listed: Mapping[str, Format] = {}  # by module, if the files name the formats; not only a projection's
     is_savable = True  # else the dtypes of the files mean nothing to a published checkpoint
+    packs_any_linear = False  # not only projections, but also those of `is_other_linear`
+    spare_endings: tuple[str, ...] = ()  # of the names of tensors that its tools may store, and that nothing here uses
+    # Which weights it converts if it is asked of a checkpoint of its own method. Only with "all" do its settings win.
+    converts: Literal["none", "plain", "all"] = "none"
 
     def __init__(self, entry: Entry | None = None) -> None:
         self.entry = entry
@@ -41,6 +45,11 @@ class Scheme:
 
     def _still_packed(self, projections: Sequence[str]) -> list[str]:
         return [projection for projection in projections if self.format_of(projection).is_packed]
+
+
+def is_other_linear(module: str) -> bool:
+    """The head, and the two matrices of an MTP layer that are linear layers but no projections."""
+    return module.endswith(("lm_head", ".shared_head.head", ".eh_proj"))
 
 
 def names_in(entry: Entry, *fields: str) -> list[str]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # which nibble of a word holds each of its eight outputs
+_BIASES = ("_proj.bias", "_mqa.bias")  # some tools give every projection one, of zeros
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class _Transposed(Format):
     """value = (code - zero) × scale, with a zero and a scale for each output and group of inputs."""
 
     group: int = 128  # 0 for all inputs
+
+    def __str__(self) -> str:
+        return type(self).__name__.upper() + (f" in groups of {self.group}" if self.group else " by row")
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -72,8 +76,9 @@ class Gptq(_Transposed):
     has_groups: bool = True  # `g_idx` names each input's group
 
     def parts(self, shape: Shape, dtype: str = "bfloat16") -> tuple[Part, ...]:
-        groups = (Part("g_idx", (shape[1],), "int32", ("int64",)),) * self.has_groups
-        return Part("qweight", (shape[1] // 8, shape[0]), "int32"), *self._group_parts(shape), *groups
+        scales, zeros = self._group_parts(shape)
+        groups = (Part("g_idx", (shape[1],), "int32", ("int64",), choices=scales.shape[0]),) * self.has_groups
+        return Part("qweight", (shape[1] // 8, shape[0]), "int32"), scales, zeros, *groups
 
     def shape_of(self, first_part: Shape) -> Shape:
         return first_part[1], first_part[0] * 8
@@ -91,6 +96,8 @@ def _group_of(entry: Entry) -> int:
 
 
 class AwqScheme(Scheme):
+    spare_endings = _BIASES
+
     def __init__(self, entry: Entry) -> None:
         super().__init__(entry)
         if str(entry.get("version") or entry.get("format") or "gemm").lower() != "gemm" or not entry.get(
@@ -114,6 +121,8 @@ def _is_whole(item: str) -> bool:
 
 
 class GptqScheme(Scheme):
+    spare_endings = _BIASES
+
     def __init__(self, entry: Entry) -> None:
         super().__init__(entry)
         layout, self._rules = (

@@ -14,7 +14,11 @@ from .precision import KeepsPrecision
 
 def format_of(module: Any) -> Format:
     """That of a module's `weight`, also through peft's layers."""
-    return getattr(module.get_base_layer() if hasattr(module, "get_base_layer") else module, "format", PLAIN)
+    return getattr(_base_of(module), "format", PLAIN)
+
+
+def _base_of(module: Any) -> Any:
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
 
 
 class HoldsMatrix(KeepsPrecision):
@@ -32,8 +36,9 @@ class HoldsMatrix(KeepsPrecision):
         self._hold(weight, nn.Parameter(weight.data, requires_grad=not weight.format.is_packed))
 
     def share(self, other: Any) -> None:
-        """Tie the matrix to another module's, which must be of one part, as every table is."""
-        self._hold(ops.Weight(other.weight, format=format_of(other)), other.weight)
+        """Tie the matrix to another module's."""
+        format, base = format_of(other), _base_of(other)
+        self._hold(ops.Weight(other.weight, tuple(getattr(base, key) for key in format.keys[1:]), format), other.weight)
 
     def expand(self, dtype: torch.dtype) -> None:
         """Replace the packed matrix by its values."""
@@ -46,7 +51,10 @@ class HoldsMatrix(KeepsPrecision):
         parameters, format = self._parameters, self.format  # a decode step cannot afford nn.Module.__getattr__
         data: Any = parameters[key] if (key := format.keys[0]) in parameters else self.weight
         scales: Any = tuple(map(self._buffers.__getitem__, format.keys[1:]))
-        return ops.Weight(data, scales, format, parameters.get("bias"))
+        return ops.Weight(data, scales, format, parameters.get("bias"), (), self._may_round_input())
+
+    def _may_round_input(self) -> bool:
+        return False
 
     def exact_tensors(self) -> Iterable[Tensor]:
         return self.operand().parts if self.format.is_packed else ()
@@ -65,7 +73,10 @@ class HoldsMatrix(KeepsPrecision):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         """Copying would cast between codes and values, with no regard to the scales."""
-        first = self.format.parts(self.format.tile)[0]
+        first, *others = self.format.parts(self.format.shape_of(self.weight.shape))
+        for part in others:
+            if prefix + part.key in state_dict and not part.admits(state_dict[prefix + part.key]):
+                raise CheckpointError(f"{prefix}{part.key} names a group that is not among its {part.choices}")
         given = state_dict.get(prefix + first.key)
         if given is not None and str(given.dtype).removeprefix("torch.") not in (first.dtype, *first.other_dtypes):
             raise CheckpointError(f"{prefix}{first.key} is {given.dtype}, but the model holds {self.weight.dtype}")

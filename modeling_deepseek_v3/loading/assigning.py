@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers.utils import logging
 
 from .. import ops
-from ..checkpoint.tensors import HEADS, LM_HEAD, TensorSpec, dtype_of, is_projection, layer_of
-from ..checkpoint.validation import Stored, find_problems, refuse
+from ..checkpoint.reading import map_together
+from ..checkpoint.tensors import HEADS, LM_HEAD, TensorSpec, dtype_of, is_projection, layer_of, owner_of
+from ..checkpoint.validation import Stored, find_problems, packed_others, refuse, stored_format
 from ..errors import CheckpointError
 from ..formats import Scheme
 from ..layers.linear import Linear
@@ -43,7 +44,12 @@ def select_tensors(
     if len(kept) < len(stored):
         logger.warning(f"num_hidden_layers is {architecture.num_hidden_layers}: the later layers are left out.")
 
-    other_heads = set(HEADS) - head.keys()
+    other_heads, lm_head = set(HEADS) - head.keys(), owner_of(LM_HEAD)
+    if packed_others([lm_head], kept, stated):
+        if LM_HEAD not in head:
+            other_heads |= {f"{lm_head}.{key}" for key in stored_format(lm_head, kept, stated).keys}
+        elif architecture.tie_word_embeddings:
+            raise CheckpointError(f"{source}: {lm_head} is quantized, and so not tied: pass tie_word_embeddings=False")
     for name in (head.keys() & kept.keys()) - {LM_HEAD}:
         if kept[name].shape != head[name].shape:
             if not settings.ignore_mismatched_sizes:
@@ -56,7 +62,7 @@ def select_tensors(
 
     needed = set() if architecture.tie_word_embeddings else {LM_HEAD}
     own = [TensorSpec(name, tuple(x.shape), dtype_of(x)) for name, x in head.items() if name in kept or name in needed]
-    refuse(find_problems([spec for spec in specs if spec.name != LM_HEAD] + own, kept, stated), source)
+    refuse(find_problems([spec for spec in specs if spec.name != LM_HEAD] + own, kept, stated, map_together), source)
     return kept
 
 
@@ -79,7 +85,7 @@ def assign(
         for key in keys:
             name = f"{path}.{key}" if path else key
             is_matrix = isinstance(module, Linear) or path in precision.stated.listed
-            if is_matrix and key == "weight" and (is_projection(path) or name in tensors):
+            if is_matrix and key == "weight" and (is_projection(path) or _is_stored(path, tensors, precision)):
                 weight = precision.read(path, tensors, module.compute_dtype, device)
                 is_cast = not weight.format.is_packed and home != "disk"
                 module.set_weight(ops.Weight(weight.data.to(module.compute_dtype)) if is_cast else weight)
@@ -90,6 +96,10 @@ def assign(
         vars(module)["_is_hf_initialized"] = not absent  # or Transformers would draw its weights
         missing |= absent
     return missing
+
+
+def _is_stored(module: str, tensors: Mapping[str, Tensor], precision: Precision) -> bool:
+    return f"{module}.{precision.stored_format(module, tensors).keys[0]}" in tensors
 
 
 def _assign_plain(module: nn.Module, key: str, tensor: Any, placeholder: Tensor) -> None:

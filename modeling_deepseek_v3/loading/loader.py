@@ -16,7 +16,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from ..auto_map import at_repository
 from ..checkpoint.reading import read_shards
 from ..checkpoint.tensors import EMBEDDING, TensorSpec, as_held, dtype_of, expected_tensors, layer_of, owner_of
-from ..checkpoint.validation import as_published, is_unused, refuse_unfit, with_stored_mtp
+from ..checkpoint.validation import as_published, is_unused, packed_others, refuse_unfit, spare_names, with_stored_mtp
 from ..errors import CheckpointError, ConfigError, DeepseekV3Error, PlacementError, UnsupportedError
 from ..formats import Format, Scheme, true_entry
 from ..placement.plan import Placement
@@ -109,17 +109,20 @@ class Loader:
         architecture = model.config.architecture
         specs = list(expected_tensors(architecture))
         stored = select_tensors(model, specs, stored, precision.stated, settings, self.source)
-        matrices = (*_projections(specs), *precision.stated.listed)
+        others = packed_others((owner_of(spec.name) for spec in specs), stored, precision.stated)
+        linears = (*_projections(specs), *others)
+        matrices = (*linears, *precision.stated.listed)
         formats = {module: precision.stored_format(module, stored) for module in matrices}
         held = {module: precision.held_format(module, format) for module, format in formats.items()}
         refuse_unfit(specs, held)
-        if entry := true_entry({module: held[module] for module in _projections(specs)}, precision.stated):
+        if entry := true_entry({module: held[module] for module in linears}, precision.stated):
             model.config.quantization_config = entry
 
         tensors = {name: tensor.map() for name, tensor in stored.items()}
         if settings.disable_mmap:
             tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         model._precision = precision
+        model._spare = {name: tensors.pop(name) for name in spare_names(specs, stored, precision.stated)}
         model._unusually_stored = _unusual_dtypes(specs, formats, tensors) if precision.stated.is_savable else {}
         model.dormant_mtp = {name: tensors.pop(name) for name in _mtp_names(model, tensors)}
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..checkpoint.tensors import MTP_TABLES, is_projection, layer_of, owner_of
 from ..errors import UnsupportedError
+from ..formats import is_other_linear
 from ..layers.linear import packed_keys
 from ..layers.matrix import format_of
 from ..layers.mtp import MtpLayer
@@ -58,6 +59,8 @@ def expand_tables(model: Any) -> None:
             module.share(first)
     for path in (f"model.layers.{index}.{name}" for index in _dormant_layers(model) for name in MTP_TABLES):
         if (table := model._precision.read(path, model.dormant_mtp, model.dtype)).format.is_packed:
+            for key in table.format.keys:
+                del model.dormant_mtp[f"{path}.{key}"]
             model.dormant_mtp[f"{path}.weight"] = ops.dequantize(table, model.dtype)
 
 
@@ -66,6 +69,7 @@ def resize_tables(model: Any, resize_trunk: Callable[[], nn.Embedding]) -> nn.Em
     tables: list[tuple[Any, str]] = [
         (one.get_submodule(name), name) for one in _awake_layers(model) for name in MTP_TABLES
     ]
+    tables = [(own, name) for own, name in tables if not packed_keys(own)]  # which are left only if no size changes
     shares = [own.weight is getattr(_trunk_tables(model).get(name), "weight", None) for own, name in tables]
     embedding = resize_trunk()
     trunks = {name: _trunk_tables(model).get(name, embedding).weight for name in MTP_TABLES}
@@ -75,8 +79,8 @@ def resize_tables(model: Any, resize_trunk: Callable[[], nn.Embedding]) -> nn.Em
         setattr(own, "num_embeddings" if isinstance(own, nn.Embedding) else "out_features", len(own.weight))
     for index in _dormant_layers(model):
         for name, table in trunks.items():
-            key = f"model.layers.{index}.{name}.weight"
-            model.dormant_mtp[key] = _resized(model.dormant_mtp[key], table)
+            if (key := f"model.layers.{index}.{name}.weight") in model.dormant_mtp:
+                model.dormant_mtp[key] = _resized(model.dormant_mtp[key], table)
     return embedding
 
 
@@ -84,8 +88,9 @@ def dormant_as_held(model: Any) -> dict[str, Tensor]:
     """The dormant tensors, quantized or dequantized as the model's own were."""
     stored, precision = model.dormant_mtp, model._precision
     held = dict(stored)
-    for module in filter(is_projection, set(map(owner_of, stored))):
-        if (format := precision.stored_format(module, stored)) != precision.held_format(module, format):
+    for module in set(map(owner_of, stored)):
+        is_linear = is_projection(module) or (precision.stated.packs_any_linear and is_other_linear(module))
+        if is_linear and (format := precision.stored_format(module, stored)) != precision.held_format(module, format):
             for key in format.keys:
                 del held[f"{module}.{key}"]
             weight = precision.read(module, stored, model.dtype)
@@ -104,7 +109,10 @@ def _stored_layer(model: Any, index: int) -> MtpLayer:
     for name, table in _trunk_tables(model).items():
         own: Any = layer.get_submodule(name)
         whole = table.weight.full_tensor() if hasattr(table.weight, "full_tensor") else table.weight
-        if own.format == format_of(table) and torch.equal(own.weight, whole.cpu()):
+        is_comparable = (
+            own.format == format_of(table) and len(own.format.keys) == 1
+        )  # equal codes may have other scales
+        if is_comparable and torch.equal(own.weight, whole.cpu()):
             own.share(table)
     return layer
 

@@ -18,7 +18,7 @@ from ..checkpoint.hub import hub_arguments
 from ..configuration import DeepseekV3Config, as_dict
 from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, UnsupportedError
-from ..formats import Int4Config, modelopt
+from ..formats import modelopt
 from ..placement.request import Request
 from .gguf_source import GgufSource
 from .precision import Precision
@@ -63,8 +63,7 @@ class LoadPlan:
         if gguf:
             precision: Precision | None = Precision.for_gguf(gguf.model.scheme, wanted)
         else:
-            insists = isinstance(arguments.get("quantization_config"), Int4Config)
-            precision = Precision.choose(config.quantization, wanted, insists)
+            precision = Precision.choose(config.quantization, wanted)
         if precision:
             # Transformers' own quantizers and device maps would replace our modules, or copy the weights.
             config.__dict__.pop("quantization_config", None)

@@ -11,7 +11,7 @@ from .. import ops
 from ..checkpoint.tensors import is_projection
 from ..checkpoint.validation import Described, may_be_packed, stored_format
 from ..errors import ConfigError, UnsupportedError
-from ..formats import PLAIN, Entry, Format, Fp8Scheme, Scheme, read_scheme
+from ..formats import PLAIN, Entry, Format, Scheme, read_scheme
 from ..formats.compressed_tensors import unapplied_setting
 
 
@@ -22,10 +22,10 @@ class Precision:
     keeps_packed: bool = False  # `wanted` then only tells which plain ones to pack as the others are
 
     @classmethod
-    def choose(cls, stated_entry: Entry | None, wanted_entry: Entry | None, insists: bool = False) -> Self | None:
+    def choose(cls, stated_entry: Entry | None, wanted_entry: Entry | None) -> Self | None:
         """From the `quantization_config` of the checkpoint and of the caller. None if another quantizer must run.
 
-        As in Transformers, the checkpoint's settings win if both name one method, unless the caller `insists`.
+        As in Transformers, the checkpoint's settings win if both name one method, unless the caller's converts all.
         """
         if wanted_entry and wanted_entry.get("modules_to_convert"):
             raise ConfigError("quantization_config.modules_to_convert is set, but only projections can be quantized")
@@ -35,8 +35,9 @@ class Precision:
         if stated and wanted_entry and wanted_entry.get("dequantize"):
             return cls(stated, Scheme())
         methods = [entry.get("quant_method") for entry in (stated_entry, wanted_entry) if entry]
-        if len(methods) == 2 and methods[0] == methods[1] and not insists:
-            if stated and isinstance(wanted, Fp8Scheme):  # the only one of Transformers' that quantizes while loading
+        converts = wanted.converts if wanted else "none"
+        if len(methods) == 2 and methods[0] == methods[1] and converts != "all":
+            if stated and converts == "plain":
                 return cls(stated, wanted, keeps_packed=True)
             return cls(stated) if stated else None
         if stated_entry and wanted_entry and (stated is None) != (wanted is None):

@@ -1,6 +1,7 @@
 """`save_pretrained`: a model's tensors and configs in the published layout."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,11 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.utils import logging
 from transformers.utils.hub import create_and_tag_model_card
 
-from ..checkpoint.folder import Output, published, write
+from ..checkpoint.folder import Output, published, read_json, write
 from ..checkpoint.tensors import DTYPES, LM_HEAD, dtype_of, is_projection, owner_of
-from ..checkpoint.validation import stored_format
-from ..errors import UnsupportedError
-from ..formats import true_entry
+from ..checkpoint.validation import packed_others, stored_format
+from ..errors import DeepseekV3Error, UnsupportedError
+from ..formats import QUANTIZATION_FILES, modelopt, true_entry
 from ..layers.linear import packed_keys
 from ..units import parse_bytes
 from .entries import entries_of
@@ -44,7 +45,10 @@ def save_weights(
     def write_all(described: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> list[str]:
         _describe(model, described)
         entries = list(entries_of(model, described, fetch))
+        entries += entries_of(model, spare := _spare_tensors(model), spare.__getitem__)
         output = published(entries, limit, variant=variant, metadata=metadata)
+        if _stated_in(folder) != model.config.quantization:
+            output = output._replace(replaces=(*output.replaces, *QUANTIZATION_FILES))
         for index in () if is_distributed else output.documents.values():
             index["metadata"]["total_parameters"] = model.num_parameters()  # which the hub shows
         return write(folder, output, partial(_save_configs, model), tqdm=logging.tqdm)
@@ -104,6 +108,21 @@ def _published_tensors(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str
     return {name.removeprefix(prefix): tensor for name, tensor in (tensors | dormant_as_held(model)).items()}
 
 
+def _spare_tensors(model: Any) -> dict[str, Tensor]:
+    """Those that the method in the config, as it is now, has a use for."""
+    prefix = "model." if model.base_model is model else ""
+    endings = scheme.spare_endings if (scheme := model.config.scheme) else ()
+    return {name.removeprefix(prefix): tensor for name, tensor in model._spare.items() if name.endswith(endings)}
+
+
+def _stated_in(folder: Path) -> Any:
+    """The quantization of the checkpoint that a save would replace."""
+    with suppress(DeepseekV3Error):
+        stated = read_json(folder / "config.json").get("quantization_config")
+        return stated or modelopt.entry_from_side_file(read_json(folder / modelopt.SIDE_FILE))
+    return None
+
+
 def _are_one(first: Tensor, second: Tensor) -> bool:
     """A user may have given a tied head values of its own, in the model or in the `state_dict` to save."""
     if first.is_meta or second.is_meta:
@@ -125,7 +144,9 @@ def _describe(model: Any, tensors: Mapping[str, Tensor]) -> None:
     own = {path: module.format for path, module in model.named_modules() if packed_keys(module)}
     prefix = "model." if model.base_model is model else ""
     formats = {prefix + module: format for module, format in own.items()}
-    for module in filter(is_projection, dict.fromkeys(map(owner_of, tensors))):
+    modules = dict.fromkeys(map(owner_of, tensors))
+    head = modules.keys() & {owner_of(LM_HEAD)} if stated.packs_any_linear else ()  # it may have become plain
+    for module in (*filter(is_projection, modules), *packed_others(modules, tensors, stated), *head):
         stored = stored_format(module, tensors, stated)
         formats[prefix + module] = own.get(module, stored) if stored.is_packed else stored
     vars(config).pop("quantization_config", None)

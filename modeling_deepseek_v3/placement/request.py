@@ -43,8 +43,12 @@ class Request:
     def plan(self, model: Any, held: Mapping[str, int], head: Mapping[str, Tensor]) -> Placement:
         """For a model that has no weights yet. `held` has the bytes of a causal language model's tensors."""
         prefix, layers = "model." if model.base_model is model else "", model.config.num_hidden_layers
-        trunk = {name: size for name, size in held.items() if name != LM_HEAD and (layer_of(name) or 0) < layers}
-        own = {name: held.get(name, x.nbytes) for name, x in head.items() if name not in model.all_tied_weights_keys}
+        lm_head = {name: size for name, size in held.items() if owner_of(name) == owner_of(LM_HEAD)}  # in any format
+        trunk = {name: size for name, size in held.items() if name not in lm_head and (layer_of(name) or 0) < layers}
+        own = {name: x.nbytes for name, x in head.items() if name not in model.all_tied_weights_keys}
+        if lm_head and LM_HEAD in own:
+            del own[LM_HEAD]
+            own |= lm_head
         sizes = module_sizes((name.removeprefix(prefix), size) for name, size in (trunk | own).items())
         if isinstance(self.device_map, str):
             reserve = Reserve.of(vars(model.config), model.dtype.itemsize, self.context)

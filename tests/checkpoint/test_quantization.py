@@ -110,7 +110,7 @@ def test_another_method_is_never_given_fp8_codes(fp8_folder, tmp_path):
         load(fp8_folder, **four_bit())
     write_checkpoint(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(TINY))
-    with pytest.raises(UnsupportedError, match="is stored as BlockFp8"):
+    with pytest.raises(UnsupportedError, match="is stored as FP8 in blocks of 128 × 128: "):
         load(tmp_path, **four_bit())
 
 

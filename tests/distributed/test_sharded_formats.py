@@ -10,7 +10,11 @@ from tests.support import assert_close, assert_same_bits, read_tensors
 
 @pytest.fixture(scope="module", params=["kimi", "int4-reordered", "modelopt", "gptq"])
 def pair(request, tmp_path_factory):
-    return write_pair(tmp_path_factory.mktemp(request.param), ENTRIES[request.param])
+    folder, entry = tmp_path_factory.mktemp(request.param), ENTRIES[request.param]
+    if request.param != "modelopt":
+        return write_pair(folder, entry)
+    scale = {"model.layers.1.self_attn.k_proj.k_scale": torch.tensor(0.5)}
+    return write_pair(folder, entry | {"ignore": entry["ignore"][1:]}, lambda x: x.update(scale), also=["lm_head"])
 
 
 @pytest.mark.parametrize("mode", ["experts", "fsdp"])

@@ -45,13 +45,13 @@ ENTRIES = {
 }
 
 
-def write_pair(folder, entry, edit=None):
-    """The packed checkpoint and its FP32 twin."""
+def write_pair(folder, entry, edit=None, also=(), **fields):
+    """The packed checkpoint and its FP32 twin. `also` names modules to pack that are no projections."""
     scheme, weights = read_scheme(json.loads(json.dumps(entry))), {}
 
     def pack(tensors):
         torch.manual_seed(0)
-        for module in filter(is_projection, [name.removesuffix(".weight") for name in tensors]):
+        for module in (*filter(is_projection, [name.removesuffix(".weight") for name in tensors]), *also):
             if (format := scheme.format_of(module)).is_packed:
                 weights[module] = weight = random_weight(format, *tensors.pop(f"{module}.weight").shape)
                 for key, part in zip(format.keys, weight.parts, strict=True):
@@ -63,6 +63,6 @@ def write_pair(folder, entry, edit=None):
     def unpack(tensors):
         tensors.update({f"{module}.weight": one.format.values(one.parts) for module, one in weights.items()})
 
-    packed = write_checkpoint(folder / "packed", False, edit=pack, **SHAPE)
-    plain = write_checkpoint(folder / "plain", False, edit=unpack, **SHAPE)
+    packed = write_checkpoint(folder / "packed", False, edit=pack, **SHAPE, **fields)
+    plain = write_checkpoint(folder / "plain", False, edit=unpack, **SHAPE, **fields)
     return edit_config(packed, quantization_config=entry), plain

@@ -150,7 +150,9 @@ def test_stock_reads_our_int4_through_the_compressed_tensors_library(plain, tmp_
 
 
 def test_widths_that_groups_do_not_divide_are_refused_before_any_work(bf16_folder, tmp_path):
-    with pytest.raises(UnsupportedError, match=r"down_proj\.weight has shape \[160, 144\]"):
+    with pytest.raises(
+        UnsupportedError, match=r"down_proj\.weight has shape \[160, 144\], which INT4 in groups of 32 c"
+    ):
         convert(bf16_folder, tmp_path / "out", to="int4")
     with pytest.raises(UnsupportedError, match=r"down_proj\.weight has shape \[160, 144\]"):
         load(bf16_folder, quantization_config=Int4Config())
@@ -230,13 +232,33 @@ def test_reordered_gptq_needs_its_groups(tmp_path):
         load(packed)
 
 
-@pytest.mark.parametrize(("name", "key", "group"), [("gptq", "g_idx", 4), ("int4-reordered", "weight_g_idx", -1)])
-def test_verify_finds_a_group_that_does_not_exist(tmp_path, name, key, group):
+@pytest.mark.parametrize(
+    ("method", "name", "group"),
+    [
+        ("gptq", f"{EXPERT}.g_idx", 4),
+        ("gptq", "model.layers.2.self_attn.o_proj.g_idx", -1),  # of the MTP layer
+        ("int4-reordered", f"{EXPERT}.weight_g_idx", 2),
+    ],
+)
+def test_a_group_that_does_not_exist_is_refused_on_every_route(tmp_path, method, name, group):
     def damage(tensors):
-        tensors[f"{EXPERT}.{key}"] = tensors[f"{EXPERT}.{key}"].index_fill(0, torch.tensor(5), group)
+        tensors[name] = tensors[name].index_fill(0, torch.tensor(5), group)
 
-    packed, _ = write_pair(tmp_path, ENTRIES[name], damage)
-    assert [problem.name for problem in verify(packed).problems] == [f"{EXPERT}.{key}"]
+    packed, plain = write_pair(tmp_path, ENTRIES[method], damage)
+    sound = load(write_pair(tmp_path / "sound", ENTRIES[method])[0])
+    sound.load_mtp()
+    routes = [
+        lambda: load(packed),
+        lambda: load(packed, quantization_config=Int4Config()),
+        lambda: type(sound).from_pretrained(None, config=sound.config, state_dict=read_tensors(packed)),
+        lambda: sound.load_state_dict(read_tensors(packed)),
+        lambda: convert(packed, tmp_path / "out", to="bf16"),
+    ]
+    for route in routes:
+        with pytest.raises(CheckpointError, match=f"{name} names a group"):
+            route()
+    for report in (verify(packed), verify(packed, against=plain), verify(plain, against=packed)):
+        assert [problem[:2] for problem in report.problems] == [("value", name)]
 
 
 @pytest.mark.parametrize("how", ["stale config", "its own config"])

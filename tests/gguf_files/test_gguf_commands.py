@@ -68,6 +68,17 @@ def test_what_a_file_decides_cannot_be_given(file, tmp_path):
         verify(file.folder / file.name, config=tmp_path / "config.json")
 
 
+def test_a_folder_of_gguf_files_is_refused_with_the_file_to_name(write, tmp_path):
+    file = write(types=("Q8_0",), mtp=False, parts=2)
+    refusal = {"expected_exception": CheckpointError, "match": f"name the file, such as {min(file.folder.iterdir())}"}
+    for command in (verify, inspect, lambda source: convert(source, tmp_path / "out")):
+        with pytest.raises(**refusal):
+            command(file.folder)
+    (file.folder / "config.json").write_text('{"model_type": "deepseek_v3"}')  # as many repositories have
+    with pytest.raises(**refusal):
+        verify(file.folder)
+
+
 def test_the_folder_of_the_source_is_never_the_output(file):
     with pytest.raises(CheckpointError, match="never changed"):
         convert(file.folder / file.name, file.folder, overwrite=True)
