@@ -58,7 +58,7 @@ def file(*args: Any, **kwargs: Any) -> bool:
 
 
 def gguf_file(cls: type, pretrained_model_name_or_path: Any = None, *_: Any, **options: Any) -> bool:
-    """A GGUF file that our config class reads, or that names our architecture."""
+    """A GGUF file that our config class reads, that names our architecture, or that is too broken to name any."""
     if not options.get("gguf_file") or options.get("tokenizer_type"):
         return False
     if issubclass(cls, DeepseekV3Config):
@@ -67,7 +67,7 @@ def gguf_file(cls: type, pretrained_model_name_or_path: Any = None, *_: Any, **o
         metadata = find_metadata(pretrained_model_name_or_path, options | {"force_download": False})
     except (DeepseekV3Error, OSError, ValueError, TypeError):  # the library reports it
         return False
-    return metadata.architecture == ARCHITECTURE
+    return metadata.architecture == ARCHITECTURE or metadata.is_unrecognizable
 
 
 def checkpoint(model_id: Any = None, *_: Any, **options: Any) -> bool:

@@ -22,6 +22,7 @@ from modeling_deepseek_v3.checkpoint.gguf.container import read_parts
 from tests.gguf_files.writing import CONFIG
 
 QUICK = {"types": ("Q8_0",), "mtp": False}
+WIDTH = CONFIG["hidden_size"]
 
 
 def read(file):
@@ -123,6 +124,10 @@ def test_a_type_that_cannot_be_decoded_is_refused(write, type, named):
         ({"edit": lambda stored: stored.pop("blk.1.ffn_up_exps.weight")}, "experts.0.up_proj.weight is missing"),
         ({"edit": lambda stored: stored.update(rope_freqs=stored["output_norm.weight"])}, "rope_freqs has no place"),
         ({"keys": {"deepseek2.attention.kv_lora_rank": 96}}, "kv_a_proj_with_mqa.weight has shape"),
+        (
+            {"keys": {"deepseek2.feed_forward_length": 96}},
+            rf"gate_proj.weight has shape \[\d+, {WIDTH}\], .* \[96, {WIDTH}\]",
+        ),
         ({"keys": {"deepseek2.expert_count": 8}}, "is no stack of 8 experts"),
         ({"keys": {"deepseek2.block_count": 2**30}}, "claims 1,073,741,824 layers"),
         ({"keys": {"deepseek2.block_count": "two"}}, "block_count is of type str"),
@@ -144,6 +149,24 @@ def test_another_architecture_is_refused_by_our_classes_and_left_to_stock_by_the
     for ours in (DeepseekV3Config, DeepseekV3ForCausalLM):
         with pytest.raises(UnsupportedError, match="architecture 'llama'"):
             file.load(ours)
+
+
+@pytest.mark.parametrize("length", [0, 3, 20, 50, None])
+def test_a_file_that_names_no_architecture_is_refused_by_name(write, length):
+    file = write(**QUICK)
+    path = file.folder / file.name
+    path.write_bytes(b"version https://git-lfs.github.com/spec/v1\n" if length is None else path.read_bytes()[:length])
+    for auto in (AutoConfig, AutoModelForCausalLM, transformers.AutoTokenizer):
+        with pytest.raises(CheckpointError, match=f"{file.name} is truncated, damaged or no GGUF file"):
+            auto.from_pretrained(file.folder, gguf_file=file.name)
+
+
+def test_a_config_overrides_the_files_keys_wherever_stock_would_read_it(write, tmp_path):
+    file = write(**QUICK)
+    config = AutoConfig.from_pretrained(file.folder, gguf_file=file.name, routed_scaling_factor=7.0)
+    config.save_pretrained(tmp_path / "config")
+    for model in (file.load(config=config), file.load(DeepseekV3ForCausalLM, config=str(tmp_path / "config"))):
+        assert model.config.routed_scaling_factor == 7
 
 
 def test_another_librarys_quantizer_is_refused(file):

@@ -27,6 +27,10 @@ _MOST_TENSORS = 2**15
 _MOST_AXES = 4
 
 
+class _Unusual(ValueError):
+    """We do not read such a header, but another reader may."""
+
+
 class GgufTensor(NamedTuple):
     stored: StoredTensor  # a packed one has rows of bytes
     format: Format
@@ -47,6 +51,11 @@ class Metadata:
         with suppress(CheckpointError):
             return self.get("general.architecture", str)
         return None
+
+    @property
+    def is_unrecognizable(self) -> bool:
+        """The file is there, but is cut or damaged before it names an architecture."""
+        return self.architecture is None and not isinstance(self.header.damage, OSError | _Unusual | None)
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
         """`kind` is a scalar's type, or `list[int]` or `list[str]`. Without a default, the key must be there."""
@@ -159,7 +168,7 @@ class _Header(GGUFReader):
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if self.byte_order != "I":
-            raise ValueError("it is big-endian")
+            raise _Unusual("it is big-endian")
         if offset + np.dtype(dtype).itemsize * int(count) > min(len(self.data), _MOST_HEADER_BYTES):
             raise ValueError(f"its header breaks off at byte {offset:,}")
         return super()._get(offset, dtype, count, override_order)
@@ -170,7 +179,7 @@ class _Header(GGUFReader):
         item = GGUFValueType(self._get(orig_offs, np.uint32)[0])
         start, count = orig_offs + 12, int(self._get(orig_offs + 4, np.uint64)[0])
         if count > _MOST_ITEMS or item == GGUFValueType.ARRAY:
-            raise ValueError(f"it claims a list of {count:,} of {item.name}")
+            raise _Unusual(f"it claims a list of {count:,} of {item.name}")
         if item == GGUFValueType.STRING:
             size, rest = 0, self.data[start:_MOST_HEADER_BYTES].data
             for _ in range(count):
