@@ -1,6 +1,9 @@
 """A file alone gives the original tokens, and a `pipeline`."""
 
+import random
+
 import pytest
+import regex
 import torch
 from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, pipeline
@@ -58,6 +61,44 @@ def test_each_pattern_cuts_as_its_original(name, expected):
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITTING[name].patterns]
     words = pre_tokenizers.Sequence(splits).pre_tokenize_str(expected.replace("|", ""))
     assert "|".join(word for word, _ in words) == expected
+
+
+# As llama.cpp's llama-vocab.cpp has the first two, and Moonshot's tokenization_kimi.py the last.
+KIMI_CLASSES = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+KIMI_WORDS = [
+    r"[^\r\n\p{L}\p{N}]?" + letters.format(*KIMI_CLASSES) + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    for letters in ("{}*{}+", "{}+{}*")
+]
+PUBLISHED = {
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ],
+    "glm4": [
+        r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ],
+    "kimi-k2": [
+        "|".join([r"[\p{Han}]+", *KIMI_WORDS, r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
+    ],
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_pattern_cuts_random_text_as_the_published_one_does_in_another_engine(name):
+    pieces = [*map(chr, range(32, 127)), *" \n\r\t" * 8, "'s", "'LL", "'re", "'T", "'ve", "'m", "'d", "2024", "Word"]
+    # The ends of each range, and letters, marks, numbers, signs and spaces of each kind.
+    pieces += "\u4dff\u4e00\u9fa5\u9fa6\u303f\u3040\u309f\u30a0\u30ff\u3100\u3005\u3007\u3002\U00020000你好かカ한"
+    pieces += "\xe9\xc9\u01c5\u02b0\u0301\u0639\u0663\xbd\u20ac\U0001f642\xa0\u3000\u2028\u200d"
+    text = "".join(random.Random(0).choices(pieces, k=50_000))
+    expected = [text]
+    for pattern in PUBLISHED[name]:
+        cut = regex.compile(f"({pattern})", regex.V1).split
+        expected = [word for piece in expected for word in cut(piece) if word]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITTING[name].patterns]
+    assert [word for word, _ in pre_tokenizers.Sequence(splits).pre_tokenize_str(text)] == expected
 
 
 @pytest.mark.parametrize(
