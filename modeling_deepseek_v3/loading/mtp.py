@@ -109,9 +109,8 @@ def _stored_layer(model: Any, index: int) -> MtpLayer:
     for name, table in _trunk_tables(model).items():
         own: Any = layer.get_submodule(name)
         whole = table.weight.full_tensor() if hasattr(table.weight, "full_tensor") else table.weight
-        is_comparable = (
-            own.format == format_of(table) and len(own.format.keys) == 1
-        )  # equal codes may have other scales
+        # Of a table in several parts, equal codes may have other scales.
+        is_comparable = own.format == format_of(table) and len(own.format.keys) == 1
         if is_comparable and torch.equal(own.weight, whole.cpu()):
             own.share(table)
     return layer
