@@ -57,7 +57,20 @@ _ODD = MOONLIGHT | {
     "n_routed_experts": 20,
     "num_experts_per_tok": 3,
 }
+_GLM_FLASH = MOONLIGHT | {
+    "intermediate_size": 10240,
+    "moe_intermediate_size": 1536,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "routed_scaling_factor": 1.8,
+}
 SHAPES = {
+    "flash": _GLM_FLASH | {"num_hidden_layers": 6, "vocab_size": 20480},
     "lite": MOONLIGHT | {"num_hidden_layers": 6, "vocab_size": 32768},
     "wide": V3 | _WIDE | {"vocab_size": 4096},
     "full-lite": MOONLIGHT,

@@ -22,13 +22,14 @@ _FOREIGN_FIELDS = ("index_topk", "sliding_window", "attention_chunk_size", "mlp_
 
 
 class DeepseekV3Config(transformers.DeepseekV3Config):
-    """Stock's fields, and the three that stock ignores."""
+    """Stock's fields, the three that stock ignores, and one of ours."""
 
     model_type = "deepseek_v3"
 
     scoring_func: str = "sigmoid"
     topk_method: str = "noaux_tc"
     moe_layer_freq: int = 1
+    exact_activations: bool = False  # else a CPU rounds them to int8 where they meet integer weights
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Published configs hold values that stock's strict types reject.
@@ -134,7 +135,8 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
 
     def to_diff_dict(self) -> dict[str, Any]:
         """What config.json holds."""
-        return published_fields(super().to_diff_dict())
+        fields = published_fields(super().to_diff_dict())
+        return {name: value for name, value in fields.items() if value or name != "exact_activations"}
 
 
 def _is_amount(value: object) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.masking_utils import create_causal_mask
@@ -17,8 +18,9 @@ from . import integrations
 from .configuration import DeepseekV3Config
 from .generation.mixin import DeepseekV3GenerationMixin
 from .layers.attention import registered_attention
-from .layers.decoder import DeepseekV3DecoderLayer
+from .layers.decoder import DeepseekV3DecoderLayer, may_drop_positions
 from .layers.embedding import Embedding
+from .layers.fusion import is_untouched
 from .layers.linear import Linear
 from .layers.mask import is_causal, is_continuous_batch, may_pack, positions_and_mask
 from .layers.norm import DeepseekV3RMSNorm
@@ -64,6 +66,7 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         past_key_values: Cache | None = None,
+        _wanted_positions: int = 0,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
@@ -78,7 +81,10 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
             mask = create_causal_mask(self.config, hidden, attention_mask, cache, positions)
             kwargs |= {"position_ids": positions, "use_cache": use_cache}
 
-        for layer in islice(self.layers, self.config.num_hidden_layers):  # MTP layers may follow
+        for number, layer in enumerate(islice(self.layers, self.config.num_hidden_layers), 1):  # MTP layers may follow
+            is_last = number == self.config.num_hidden_layers
+            if is_last and 0 < _wanted_positions < hidden.shape[1] and may_drop_positions(layer, self.norm):
+                kwargs |= {"last_positions": _wanted_positions}
             hidden = layer(hidden, position_embeddings=angles, attention_mask=mask, cache=cache, **kwargs)
         return MoeModelOutputWithPast(last_hidden_state=self.norm(hidden), cache=cache)
 
@@ -91,7 +97,7 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
     def __init__(self, config: DeepseekV3Config) -> None:
         super().__init__(config)
         self.model = DeepseekV3Model(config)
-        self.lm_head = Linear(config.hidden_size, config.vocab_size)
+        self.lm_head = Linear(config, config.hidden_size, config.vocab_size)
         self.loss_function = causal_lm_loss
         self.post_init()
 
@@ -121,6 +127,7 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
         if use_cache is None and (balance_loss_weight or mtp_loss_weight):
             use_cache = False  # this is training, and a cache would join packed sequences
         auxiliary = AuxiliaryLosses(self.model, balance_loss_weight, mtp_loss_weight)
+        reads_only_logits = labels is None and not (output_last_hidden_state or balance_loss_weight)
         with auxiliary.watch():
             outputs = self.model(
                 input_ids=input_ids,
@@ -130,6 +137,7 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
                 inputs_embeds=inputs_embeds,
                 use_cache=use_cache,
                 return_dict=True,
+                **self._trunk_savings(logits_to_keep) if reads_only_logits else {},
                 **kwargs,
             )
             hidden = outputs.last_hidden_state
@@ -145,6 +153,13 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
             router_logits=outputs.router_logits,
             last_hidden_state=hidden if output_last_hidden_state else None,
         )
+
+    def _trunk_savings(self, logits_to_keep: int | Tensor) -> dict[str, int]:
+        """The last feed-forward need not run for positions that get no logits."""
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not isinstance(logits_to_keep, int):
+            return {}
+        is_ours = type(self.model) is DeepseekV3Model and is_untouched(self.model)
+        return {"_wanted_positions": logits_to_keep} if is_ours else {}
 
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("use_mtp", self.generation_config.use_mtp or getattr(generation_config, "use_mtp", None)):

@@ -1,14 +1,16 @@
 """One transformer block."""
 
+from itertools import chain
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .. import ops
 from ..configuration import DeepseekV3Config
 from .attention import DeepseekV3Attention
 from .feed_forward import DeepseekV3MLP
+from .fusion import is_untouched
 from .linear import projection_maker
 from .moe import DeepseekV3MoE
 from .norm import DeepseekV3RMSNorm, add_and_normalize
@@ -28,7 +30,16 @@ class DeepseekV3DecoderLayer(GradientCheckpointingLayer):
             )
         )
 
-    def forward(self, hidden_states: Tensor, **attention_arguments: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, last_positions: int = 0, **attention_arguments: Any) -> Tensor:
+        """With `last_positions`, only so many go on from attention."""
         attended, _ = self.self_attn(self.input_layernorm(hidden_states), **attention_arguments)
+        if last_positions:
+            attended, hidden_states = attended[:, -last_positions:], hidden_states[:, -last_positions:]
         hidden_states, normalized = add_and_normalize(self.post_attention_layernorm, attended, hidden_states)
         return ops.add(hidden_states, self.mlp(normalized))
+
+
+def may_drop_positions(layer: nn.Module, *later: nn.Module) -> bool:
+    """Whether nothing would notice if the layer, and the modules after it, had only the last positions."""
+    is_known = type(layer) is DeepseekV3DecoderLayer and type(layer.mlp) in (DeepseekV3MoE, DeepseekV3MLP)
+    return is_known and all(map(is_untouched, chain(later, layer.modules())))

@@ -51,7 +51,10 @@ class HoldsMatrix(KeepsPrecision):
         parameters, format = self._parameters, self.format  # a decode step cannot afford nn.Module.__getattr__
         data: Any = parameters[key] if (key := format.keys[0]) in parameters else self.weight
         scales: Any = tuple(map(self._buffers.__getitem__, format.keys[1:]))
-        return ops.Weight(data, scales, format, parameters.get("bias"))
+        return ops.Weight(data, scales, format, parameters.get("bias"), (), self._may_round_input())
+
+    def _may_round_input(self) -> bool:
+        return False
 
     def exact_tensors(self) -> Iterable[Tensor]:
         return self.operand().parts if self.format.is_packed else ()

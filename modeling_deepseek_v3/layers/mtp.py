@@ -19,7 +19,7 @@ class SharedHead(nn.Module):
     def __init__(self, config: DeepseekV3Config) -> None:
         super().__init__()
         self.norm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.head = Linear(config.hidden_size, config.vocab_size)
+        self.head = Linear(config, config.hidden_size, config.vocab_size)
 
 
 class MtpLayer(DeepseekV3DecoderLayer):
@@ -30,7 +30,7 @@ class MtpLayer(DeepseekV3DecoderLayer):
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
         self.enorm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.hnorm = DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size)
+        self.eh_proj = Linear(config, 2 * config.hidden_size, config.hidden_size)
         self.shared_head = SharedHead(config)
 
     def forward(  # type: ignore[override]

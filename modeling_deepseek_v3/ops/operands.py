@@ -34,6 +34,7 @@ class Weight(NamedTuple):
     format: Format = PLAIN
     bias: Tensor | None = None
     adapters: tuple[LowRank, ...] = ()
+    may_round_input: bool = False  # to int8 in small blocks, where that is faster
 
     @classmethod
     def of(cls, format: Format, parts: Sequence[Tensor]) -> "Weight":
@@ -69,6 +70,7 @@ class Weight(NamedTuple):
         return self.window(range(start, stop), range(self.shape[1]))._replace(
             bias=None if self.bias is None else self.bias[start:stop],
             adapters=tuple(adapter._replace(b=adapter.b[start:stop]) for adapter in self.adapters),
+            may_round_input=self.may_round_input,
         )
 
     def window(self, rows: range, columns: range) -> "Weight":

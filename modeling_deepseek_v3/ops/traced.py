@@ -63,7 +63,7 @@ def _flatten(weights: Iterable[Weight]) -> tuple[Tensors, str, list[float]]:
     scalings: list[float] = []
     for weight in weights:
         tensors += [weight.data, *weight.scales, weight.bias]
-        forms.append(f"{len(weight.adapters)} {weight.format.name}")
+        forms.append(f"{len(weight.adapters)} {int(weight.may_round_input)} {weight.format.name}")
         for adapter in weight.adapters:
             tensors += [adapter.a, adapter.b]
             scalings.append(adapter.scaling)
@@ -73,11 +73,11 @@ def _flatten(weights: Iterable[Weight]) -> tuple[Tensors, str, list[float]]:
 def _weights(tensors: list, forms: str, scalings: list[float]) -> list[Weight]:
     tensor, scaling, weights = iter(tensors).__next__, iter(scalings).__next__, []
     for form in forms.split(";"):
-        count, name = form.split(" ", 1)
+        count, may_round, name = form.split(" ", 2)
         format = Format.by_name[name]
         data, scales, bias = tensor(), tuple(tensor() for _ in format.keys[1:]), tensor()
         adapters = tuple(LowRank(tensor(), tensor(), scaling()) for _ in range(int(count)))
-        weights.append(Weight(data, scales, format, bias, adapters))
+        weights.append(Weight(data, scales, format, bias, adapters, may_round == "1"))
     return weights
 
 

@@ -1,29 +1,28 @@
 """The two forms of latent attention."""
 
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...formats.gguf import SplitUpProjection
 from .. import reference
 from ..derivatives import with_all_derivatives
 from ..operands import KeyMask, Weight
+from . import flash_decoding
 from .flash import Shape, attend
 from .flash_gradient import gradients
 from .groups import interleaved_groups
 from .language import Integer, Real, Value, Variable, ceil_div, loop, minimum, round_up
 from .launch import Kernel, reserve
-from .matrices import NO_ADAPTER, Table, adapted, adapter_words, halves, is_plain, tabulate, windows
+from .matrices import NO_ADAPTER, adapter_words, is_plain
 from .packing import Rows
 from .product import Finish, multiply
 from .target import CACHE_LINE
+from .up_projection import by_head
 from .vectors import clear, copy, fma, load, load_scalar, spread, store, strips
 
 _QUERIES_PER_TASK = 32
-_windows = lru_cache(maxsize=1024)(windows)
 
 
 def expanded_attention(query: Tensor, expanded: Tensor, rope_keys: Tensor, mask: KeyMask, scale: float) -> Tensor:
@@ -60,7 +59,7 @@ def absorbed_attention(
 ) -> Tensor:
     (batch, queries, heads, width), rank, rotary = query.shape, latents.shape[-1], rope_keys.shape[-1]
     dtype, plain = query.dtype, width - rotary
-    to_latent, to_value = _by_head(up, heads, plain) if up.shape[1] == rank else (None, None)
+    to_latent, to_value = by_head(up, heads, plain) if up.shape[1] == rank else (None, None)
     if to_latent is None or to_value is None or not _fits(query, latents, rope_keys, mask):
         return reference.absorbed_attention(query, latents, rope_keys, up, mask, scale)
     query, size, count = query.contiguous(), dtype.itemsize, batch * queries * heads
@@ -76,27 +75,12 @@ def absorbed_attention(
     )  # fmt: skip
     mixed = Rows(reserve("mixed", count * rank * size), dtype, count, rank * size)
     shape = Shape(dtype, rank, rotary, value=rank, value_offset=0)
-    attend(absorbed, mixed.address, (batch, queries, heads), latents, rope_keys, shape, mask, scale)
+    kernel = flash_decoding.attend if count <= flash_decoding.MOST_ROWS else attend
+    kernel(absorbed, mixed.address, (batch, queries, heads), latents, rope_keys, shape, mask, scale)
 
     out = query.new_empty(batch, queries, heads, to_value.outputs)
     multiply(mixed, to_value, groups, out.data_ptr())
     return out
-
-
-def _by_head(up: Weight, heads: int, plain: int) -> tuple[Table | None, Table | None]:
-    """Each head's matrix from a query to the latent's space, without adapters, and that from there to its value."""
-    (rows, rank), format = up.shape, up.format
-    per_head, value = rows // heads, rows // heads - plain
-    if not isinstance(format, SplitUpProjection):
-        table = tabulate((up,))
-        keys = table and _windows(table, range(0, rows, per_head), plain)
-        return keys and keys.turned(), table and _windows(table, range(plain, rows, per_head), value)
-    keys, values = (tabulate((half,)) for half in halves(up, format))
-    if not (keys and values) or (keys.inputs, values.outputs, values.inputs) != (plain, heads * value, rank):
-        return None, None
-    values = adapted(values, up.adapters, rows) if up.adapters else values
-    to_value = values and _windows(values, range(0, heads * value, value), value, range(plain, rows, per_head))
-    return _windows(keys, range(0, heads * rank, rank), rank), to_value
 
 
 def _fits(query: Tensor, keys: Tensor, rope_keys: Tensor, mask: KeyMask) -> bool:

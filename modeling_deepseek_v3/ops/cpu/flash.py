@@ -5,9 +5,8 @@ sums of a broadcast number times a vector. Rows that share their keys form a gro
 are expanded, and all heads of each query over the latent.
 """
 
-import bisect
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +32,7 @@ from .language import (
     where,
     write,
 )
-from .launch import Kernel, reserve
+from .launch import Kernel
 from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES, operand_dtype
 from .vectors import (
     LOG2_E,
@@ -41,8 +40,6 @@ from .vectors import (
     clear,
     copy,
     exp2,
-    filled,
-    fma,
     gather,
     load,
     load_bits,
@@ -50,7 +47,6 @@ from .vectors import (
     outer_sums,
     outer_tile,
     prefetch,
-    spread,
     store,
     strips,
     to_pairs,
@@ -62,11 +58,7 @@ LINE = _VECTORS * VECTOR_BYTES  # one number for each row of a tile
 TILE_KEYS = 128
 PADDING = 16  # keys and value widths are rounded up to this, a multiple of every register tile's height
 _STATE_BYTES = 2**19  # a task's queries and sums stay in the second-level cache
-_NO_SCORE = -1e30  # finite, so that a row that has seen nothing yet makes no NaN
-
-# Few rows cannot keep the threads busy, so their keys are cut into segments. The cuts depend on nothing, which gives a
-# query the same bits in any company: so many segments of the first length, then as many of twice that, and so on.
-_SEGMENT_KEYS, _SEGMENTS_PER_LENGTH, _MOST_SEGMENTED_ROWS = 256, 16, 1024
+NO_SCORE = -1e30  # finite, so that a row that has seen nothing yet makes no NaN
 
 
 class Shape(NamedTuple):
@@ -139,36 +131,23 @@ def attend(
     """
     (batch, queries, heads), strides = sizes, keys.stride()
     groups, per_group = (heads, strides[2]) if len(strides) == 4 else (1, 0)
-    key_count = keys.shape[1] if mask.valid is None else min(keys.shape[1], mask.valid.shape[1])
-    all_rows, rows = batch * queries * heads, queries * heads // groups
-    segments = _count_segments(key_count) if groups == 1 and all_rows <= _MOST_SEGMENTED_ROWS and not statistics else 1
-    partial = reserve("segments", all_rows * segments * (shape.value + 2) * 4) if segments > 1 else 0
-
-    most_tiles, scratch_bytes = _scratch(shape)
-    strands = batch * groups * segments
+    rows, strands, (most_tiles, scratch_bytes) = queries * heads // groups, batch * groups, _scratch(shape)
     tiles = max(1, min(most_tiles, ceil_div(rows, TILE_ROWS) * strands // (4 * torch.get_num_threads())))
     _attend(
-        strands * ceil_div(rows, tiles * TILE_ROWS), scratch_bytes, query, out, partial, queries, heads, groups,
-        tiles * TILE_ROWS, key_count, segments, keys.data_ptr(), *strides[:2], per_group, rope_keys.data_ptr(),
+        strands * ceil_div(rows, tiles * TILE_ROWS), scratch_bytes, query, out, queries, heads, groups,
+        tiles * TILE_ROWS, count_keys(keys, mask), keys.data_ptr(), *strides[:2], per_group, rope_keys.data_ptr(),
         *rope_keys.stride()[:2], *mask_arguments(mask), statistics, scale * LOG2_E, shape=shape,
     )  # fmt: skip
-    if segments > 1:
-        _merge(all_rows, 0, partial, out, segments, dtype=shape.dtype, width=shape.value)
+
+
+def count_keys(keys: Tensor, mask: KeyMask) -> int:
+    return keys.shape[1] if mask.valid is None else min(keys.shape[1], mask.valid.shape[1])
 
 
 def mask_arguments(mask: KeyMask) -> tuple[int, int, int, int]:
     """The addresses of start, end and valid, or 0, and the length of a row of the last."""
     valid = (0, 0) if mask.valid is None else (mask.valid.data_ptr(), mask.valid.shape[1])
     return 0 if mask.start is None else mask.start.data_ptr(), mask.end.data_ptr(), *valid
-
-
-def _segment_start(index: Any) -> Any:
-    doublings, place = index // _SEGMENTS_PER_LENGTH, index % _SEGMENTS_PER_LENGTH
-    return (((place + _SEGMENTS_PER_LENGTH) << doublings) - _SEGMENTS_PER_LENGTH) * _SEGMENT_KEYS
-
-
-def _count_segments(key_count: int) -> int:
-    return bisect.bisect_left(range(32 * _SEGMENTS_PER_LENGTH), key_count, key=_segment_start)
 
 
 @cache
@@ -179,8 +158,8 @@ def _scratch(shape: Shape) -> tuple[int, int]:
 
 @Kernel
 def _attend(
-    task: Value, scratch: Value, query: Value, out: Value, partial: Value, queries: Value, heads: Value, groups: Value,
-    task_rows: Value, key_count: Value, segments: Value,
+    task: Value, scratch: Value, query: Value, out: Value, queries: Value, heads: Value, groups: Value,
+    task_rows: Value, key_count: Value,
     keys: Value, keys_per_sequence: Value, keys_per_key: Value, keys_per_group: Value,
     rope_keys: Value, rope_per_sequence: Value, rope_per_key: Value,
     starts: Value, ends: Value, valid: Value, valid_stride: Value, statistics: Value, scale: Real, *, shape: Shape,
@@ -188,15 +167,14 @@ def _attend(
     size, sharing = shape.dtype.itemsize, heads // groups
     blocks = ceil_div(queries * sharing, task_rows)
     top = (blocks - 1 - task % blocks) * task_rows  # the last queries see the most keys, so they go first
-    rows, segment = minimum(queries * sharing - top, task_rows), task // blocks % segments
-    group, sequence = task // blocks // segments % groups, task // blocks // segments // groups
+    rows = minimum(queries * sharing - top, task_rows)
+    group, sequence = task // blocks % groups, task // blocks // groups
     tiles, shared = ceil_div(rows, TILE_ROWS), _Shared(scratch, shape)
 
     def locate(row: Value) -> tuple[Value, Value]:
         token = sequence * queries + (top + row) // sharing
         return token, token * heads + group * sharing + (top + row) % sharing
 
-    begin, finish = _segment_start(segment), where(segments > 1, _segment_start(segment + 1), key_count)
     first, stop = Variable(key_count), Variable(0)
     for tile in loop(0, tiles):
         state, lowest, highest = _State(scratch, shape, tile), Variable(key_count), Variable(0)
@@ -204,12 +182,12 @@ def _attend(
         clear(state.reach, _State.HEADER_LINES * TILE_ROWS)
         for lane in loop(0, lanes):
             token, _ = locate(tile * TILE_ROWS + lane)
-            start, end = Variable(begin), minimum(minimum(item(ends, token), key_count), finish)
+            start, end = Variable(0), minimum(item(ends, token), key_count)
             with when(starts > 0):
-                start.set(maximum(item(starts, token), begin))
+                start.set(maximum(item(starts, token), 0))
             write(state.starts + lane * 4, start.cast("sitofp", F32))
             write(state.ends + lane * 4, end.cast("sitofp", F32))
-            write(state.largest + lane * 4, Value(F32(_NO_SCORE)))
+            write(state.largest + lane * 4, Value(F32(NO_SCORE)))
             lowest.set(minimum(lowest, start))
             highest.set(maximum(highest, where(start < end, end, 0)))
         write(state.reach, lowest)
@@ -239,16 +217,10 @@ def _attend(
 
     for own in loop(0, rows):
         state, lane, (_, row) = _State(scratch, shape, own // TILE_ROWS), own % TILE_ROWS, locate(own)
-        with when(segments.equals(1)):
-            _end_row(shape, state, lane, shape.dtype, out + row * (shape.value * size))
-        target = where(
-            statistics > 0, statistics + row * 8, partial + (row * segments + segment) * ((shape.value + 2) * 4)
-        )
-        with when((segments > 1) | (statistics > 0)):
-            write(target, read(state.largest + lane * 4, F32))
-            write(target + 4, read(state.weight + lane * 4, F32))
-        with when((segments > 1) & (item(state.reach, 1) > 0)):
-            _end_row(shape, state, lane, torch.float32, target + 8)
+        _end_row(shape, state, lane, out + row * (shape.value * size))
+        with when(statistics > 0):
+            write(statistics + row * 8, read(state.largest + lane * 4, F32))
+            write(statistics + row * 8 + 4, read(state.weight + lane * 4, F32))
 
 
 def _load_query(shape: Shape, state: _State, lane: Value, query: Value) -> None:
@@ -257,8 +229,8 @@ def _load_query(shape: Shape, state: _State, lane: Value, query: Value) -> None:
         write(state.queries + word * LINE + lane * 4, load_scalar(word_dtype, query + word * word_dtype.itemsize))
 
 
-def _end_row(shape: Shape, state: _State, lane: Value, dtype: torch.dtype, target: Value) -> None:
-    weight = read(state.weight + lane * 4, F32)
+def _end_row(shape: Shape, state: _State, lane: Value, target: Value) -> None:
+    dtype, weight = shape.dtype, read(state.weight + lane * 4, F32)
     factor = 1 / weight
     for offset, count in strips(shape.value):
         sums = gather(state.sums + offset * LINE + lane * 4, LINE)
@@ -353,27 +325,3 @@ def _update(shape: Shape, shared: _Shared, state: _State, vectors: int, keys: Va
         for line, results in zip(lines, sums, strict=True):
             for column, result in zip(columns, results, strict=True):
                 write(line + column, result)
-
-
-@Kernel
-def _merge(
-    row: Value, _: Value, partial: Value, out: Value, segments: Value, *, dtype: torch.dtype, width: int
-) -> None:
-    """Each segment left its largest score, its total weight and its average value."""
-    stride = (width + 2) * 4
-    first, last = partial + row * segments * stride, partial + (row + 1) * segments * stride
-    largest, weight = Variable(Value(F32(_NO_SCORE))), Variable(Value(F32(0)))
-    for part in loop(first, last, stride):
-        largest.set(maximum(largest, read(part, F32)))
-    for part in loop(first, last, stride):
-        write(part + 4, exp2(spread(read(part, F32) - largest)).lane(0) * read(part + 4, F32))
-        weight.set(weight + read(part + 4, F32))
-    for part in loop(first, last, stride):
-        write(part + 4, where(weight.equals(0.0), 0.0, read(part + 4, F32) / weight))
-    for offset, count in strips(width):
-        mixed = Variable(filled(0))
-        for part in loop(first, last, stride):
-            share = read(part + 4, F32)
-            average = where(share.equals(0.0), 0.0, load(torch.float32, part + 8 + offset * 4, count))  # else unwritten
-            mixed.set(fma(average, spread(share), mixed))
-        store(dtype, out + (row * width + offset) * dtype.itemsize, mixed, count)

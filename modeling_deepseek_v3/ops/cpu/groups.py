@@ -37,6 +37,13 @@ def interleaved_groups(groups: int, tokens: int) -> Groups:
     return _in_memory(_interleaved(groups, tokens), groups, groups * tokens, (tokens,))
 
 
+def fanned_groups(groups: int, tokens: int) -> Groups:
+    """Every input row meets every matrix. The output rows are interleaved."""
+    memory = _interleaved.__wrapped__(groups, tokens) + np.tile(np.arange(tokens, dtype=np.int64), groups).tobytes()
+    interleaved = _in_memory(memory, groups, groups * tokens, (tokens,))
+    return interleaved._replace(sources=interleaved.targets + groups * tokens * 8)
+
+
 def consecutive_groups(ranges: Sequence[tuple[int, int]], rows: int) -> Groups:
     """Rows ranges[g] of both input and output belong to matrix g."""
     spans = np.array([(matrix, *bounds) for matrix, bounds in enumerate(ranges)], np.int64)

@@ -26,11 +26,12 @@ class Table(NamedTuple):
     entries: bytes
     adapter_dtype: torch.dtype | None
     rank: int  # the largest
+    may_round_input: bool = False
     is_turned: bool = False
 
     def turned(self) -> "Table":
         """The transposes, without adapters."""
-        return Table(self.inputs, self.outputs, self.decoders, self.entries, None, 0, not self.is_turned)
+        return Table(self.inputs, self.outputs, self.decoders, self.entries, None, 0, is_turned=not self.is_turned)
 
     def sums_across(self, decoder: Decoder) -> bool:
         """Whether the inputs are the stored rows."""
@@ -40,8 +41,9 @@ class Table(NamedTuple):
 def tabulate(weights: Iterable[Weight]) -> Table | None:
     """None unless the kernels can read all of the weights, and these have one shape."""
     decoders: dict[Decoder, int] = {}
-    shapes, adapter_dtypes, entries, largest_rank = set(), set(), [], 0
-    for data, scales, format, _, adapters in weights:
+    shapes, adapter_dtypes, entries, largest_rank, all_may_round = set(), set(), [], 0, True
+    for data, scales, format, _, adapters, may_round in weights:
+        all_may_round &= may_round
         facts: list[object] = []
         addresses = []
         for part in (data, *scales):
@@ -64,7 +66,8 @@ def tabulate(weights: Iterable[Weight]) -> Table | None:
         entries.append(_ENTRY.pack(*adapter, kind, *sizes, 0, 0, *(addresses + [0] * MOST_PARTS)[:MOST_PARTS]))
     if len(shapes) != 1 or len(adapter_dtypes) > 1:
         return None
-    return Table(*shapes.pop(), tuple(decoders), b"".join(entries), next(iter(adapter_dtypes), None), largest_rank)
+    adapter_dtype = next(iter(adapter_dtypes), None)
+    return Table(*shapes.pop(), tuple(decoders), b"".join(entries), adapter_dtype, largest_rank, all_may_round)
 
 
 def adapted(table: Table, adapters: tuple[LowRank, ...], outputs: int) -> Table | None:
@@ -104,7 +107,8 @@ def windows(table: Table, firsts: range, outputs: int, adapter_firsts: range | N
 
 def halves(weight: Weight, format: SplitUpProjection) -> tuple[Weight, Weight]:
     """The stored matrices of keys and of values, without adapters."""
-    return Weight(weight.data, format=format.key_format), Weight(weight.scales[0], format=format.value_format)
+    bare = Weight(weight.data, format=format.key_format, may_round_input=weight.may_round_input)
+    return bare, bare._replace(data=weight.scales[0], format=format.value_format)
 
 
 def is_plain(tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:

@@ -40,8 +40,8 @@ class Bytes:
 
 
 def shift_right(vector: Value, distances: Sequence[int]) -> Value:
-    """Each lane by its own distance, which may be negative."""
-    element = vector.llvm.type.element
+    """Each lane by its own distance, which may be negative. Too few distances repeat."""
+    element, distances = vector.llvm.type.element, list(distances) * (len(vector) // len(distances))
     if max(distances) > 0:
         vector = vector >> constant(element, [max(distance, 0) for distance in distances])
     if min(distances) < 0:

@@ -6,15 +6,16 @@ from functools import cache
 
 import torch
 
-from . import across, along
+from . import across, along, integers
 from .decoder import Decoder
 from .groups import Groups, span_of
 from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum, read, round_up, when, where, write
 from .launch import Kernel, Routine, address_of, reserve
 from .matrices import Entry, Table
 from .packing import Packing, Rows, Tokens, pack, packing_for
+from .rounding import Rounding, round_rows, rounding_for
 from .rows import Matrix
-from .target import LANES
+from .target import HAS_BYTE_DOTS, LANES
 from .tiles import (
     FEW_TOKENS,
     MANY_TOKENS,
@@ -28,7 +29,7 @@ from .tiles import (
 )
 from .vectors import LOG2_E, VECTOR, clear, copy, dot, exp2, fma, load, spread, store, strips
 
-_SCRATCH_BYTES = max(along.SCRATCH_BYTES, across.SCRATCH_BYTES)
+_SCRATCH_BYTES = max(along.SCRATCH_BYTES, across.SCRATCH_BYTES, integers.SCRATCH_BYTES)
 # For each decoder: the address and the stride of its packed activations, and its loop for each count of tokens.
 _KIND = struct.Struct(f"{2 + MANY_TOKENS}q")
 _TASKS_PER_THREAD = 2
@@ -44,11 +45,13 @@ class Finish(IntEnum):
     MIX = 3  # times its gate, summed in FP32 with what other groups give the same row
 
 
-def multiply(x: Rows, table: Table, groups: Groups, out: int, finish: Finish = Finish.STORE, bias: int = 0) -> None:
-    """Write contiguous rows at `out`, in the dtype of `x` unless `finish` says FP32. So is the `bias`."""
+def multiply(
+    x: Rows, table: Table, groups: Groups, out: int, finish: Finish = Finish.STORE, bias: int = 0, out_width: int = 0
+) -> None:
+    """Write rows at `out`, contiguous or `out_width` apart, in the dtype of `x` unless `finish` says FP32. So is the `bias`."""
     if not groups.sizes:
         return
-    rows, width, decoders, entries, adapter, rank, _ = table
+    rows, width, decoders, entries, adapter, rank, may_round, _ = table
     kinds, sides = _prepare(x, table, groups.sizes), 2 if finish is Finish.SWIGLU else 1
     address, shrunk, threads = address_of(entries), 0, torch.get_num_threads()
     if adapter is not None:
@@ -65,31 +68,40 @@ def multiply(x: Rows, table: Table, groups: Groups, out: int, finish: Finish = F
     work = groups.pairs * rows * max(width, 1)  # a head may have no inputs but its rotary ones
     wanted = min(threads * _TASKS_PER_THREAD, ceil_div(work, _LEAST_TASK_WORK))
     spans_across = [decoder.span for decoder in decoders if table.sums_across(decoder)]
-    chunk = round_up(ceil_div(rows, ceil_div(wanted, strands)), max(spans_across, default=LANES))
+    chunk = round_up(
+        ceil_div(rows, ceil_div(wanted, strands)), max(spans_across, default=integers.BAND if may_round else LANES)
+    )
     most_tokens = TILE_TOKENS if MANY_TOKENS in groups.sizes else max(groups.sizes)
     _multiply(
         strands * ceil_div(rows, chunk), _SCRATCH_BYTES + 2 * TILE_BYTES, address, address_of(kinds), rows, width,
         chunk, most_tokens, OUTPUTS_ACROSS if spans_across else OUTPUTS_ALONG, groups_per_task, groups.spans,
-        groups.sources, groups.targets, groups.gates, shrunk, rank, out, bias, sums, groups.mixed_rows, finish,
+        groups.sources, groups.targets, groups.gates, shrunk, rank, out, out_width or rows, bias, sums, groups.mixed_rows, finish,
         dtype=x.dtype, adapter=adapter,
     )  # fmt: skip
 
 
 def _prepare(x: Rows, table: Table, sizes: frozenset[int]) -> bytes:
     """Pack `x` once for each order that the table's decoders want."""
-    packed: dict[Packing, tuple[int, int]] = {}
+    packed: dict[Packing | Rounding, tuple[int, int]] = {}
     kinds = b""
     for decoder in table.decoders:
-        packing, loops = _loops(decoder, x.dtype, table.sums_across(decoder), sizes)
+        packing, loops = _loops(decoder, x.dtype, table.sums_across(decoder), table.may_round_input, sizes)
         if packing not in packed:
-            packed[packing] = pack(x, table.inputs, packing, len(packed))
+            packed[packing] = (round_rows if isinstance(packing, Rounding) else pack)(
+                x, table.inputs, packing, len(packed)
+            )
         kinds += _KIND.pack(*packed[packing], *loops)
     return kinds
 
 
 @cache
-def _loops(decoder: Decoder, dtype: torch.dtype, is_across: bool, sizes: frozenset[int]) -> tuple[Packing, list[int]]:
+def _loops(
+    decoder: Decoder, dtype: torch.dtype, is_across: bool, may_round: bool, sizes: frozenset[int]
+) -> tuple[Packing | Rounding, list[int]]:
     """Only the loops that may run are compiled."""
+    if may_round and HAS_BYTE_DOTS and decoder.is_integer and dtype != torch.float32 and not is_across:
+        rounding = rounding_for(decoder)
+        return rounding, [_make_tile.address(decoder=decoder, packing=rounding, is_across=False, size=0)] * MANY_TOKENS
     packing = packing_for(decoder, dtype, is_across)
     return packing, [
         _make_tile.address(decoder=decoder, packing=packing, is_across=is_across, size=size) if size in sizes else 0
@@ -105,7 +117,9 @@ def _make_tile(
 ) -> None:  # fmt: skip
     loops = across if is_across else along
     operands = (Matrix.at(decoder, matrix), Tokens(packing, width, packed, stride, sources, count))
-    if size == MANY_TOKENS:
+    if isinstance(packing, Rounding):
+        integers.multiply(*operands, Tile(address, tile_stride, first, length), scratch)
+    elif size == MANY_TOKENS:
         loops.by_panels(*operands, Tile(address, tile_stride, first, length), scratch)
     else:
         loops.stream(*operands, size, Tile(address, stride_for(STREAMED_OUTPUTS), first, length), scratch)
@@ -130,7 +144,7 @@ def _shrink(
 def _multiply(
     task: Value, scratch: Value, table: Value, kinds: Value, rows: Value, width: Value, chunk: Value,
     most_tokens: Value, panel_rows: Value, groups_per_task: Value, spans: Value, sources: Value, targets: Value,
-    gates: Value, shrunk: Value, largest_rank: Value, out: Value, bias: Value, sums: Value, mixed_rows: Value,
+    gates: Value, shrunk: Value, largest_rank: Value, out: Value, out_width: Value, bias: Value, sums: Value, mixed_rows: Value,
     finish: Value, *, dtype: torch.dtype, adapter: torch.dtype | None,
 ) -> None:  # fmt: skip
     chunks, tiles = ceil_div(rows, chunk), scratch + _SCRATCH_BYTES
@@ -162,7 +176,7 @@ def _multiply(
                             _expand(entry, adapter, row, height, own, tile + token * tile_stride)
                 for kind in cases(finish, Finish):
                     for token in loop(0, count):
-                        element = item(targets, pair + token) * rows + row
+                        element = item(targets, pair + token) * out_width + row
                         line, gate = tiles + token * tile_stride, gates + (pair + token) * 4
                         _finish(
                             kind, line, height, dtype, sums if kind == Finish.MIX else out, element, gate, bias, row

@@ -14,6 +14,7 @@ from .matrices import Table, is_plain, tabulate
 from .packing import Rows
 from .product import Finish, multiply
 from .target import prefers_matrix_unit
+from .up_projection import expand_by_halves
 from .values import dequantize
 
 # Tokens go through in batches that keep each intermediate within this many elements.
@@ -28,6 +29,8 @@ def input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
+    if (out := expand_by_halves(x, weight)) is not None:
+        return out
     table, bias = tabulate((weight,)), weight.bias
     if table is None or not _suits(x, table) or not (bias is None or is_plain(bias, x.dtype, (table.outputs,))):
         return _linear_by_pytorch(x, weight)

@@ -59,6 +59,12 @@ class Matrix:
     def stride(self, part: int) -> Value:
         return self.decoder.bytes_of(part, self.width)
 
+    def offset(self, part: int, span: Value) -> Integer:
+        """Where a span begins in a line of the part."""
+        decoder = self.decoder
+        every, length = decoder.numbers[part].every, decoder.bytes_of(part, decoder.span)
+        return span // max(every // decoder.span, 1) * length if every else 0
+
     def line(self, part: int, row: Value) -> Value:
         """Which line of a part serves a row."""
         decoder = self.decoder
@@ -81,12 +87,14 @@ class Row:
         """A partial one is decoded from a copy that zeros fill up, so nothing beyond the row is read."""
         decoder, index = self.matrix.decoder, index + self.matrix.left
         lengths = {part: decoder.bytes_of(part, decoder.span) for part in self.lines}
-        starts = {part: Variable(self._start(part, index)) for part in self.lines}
+        starts = {part: Variable(line + self.matrix.offset(part, index)) for part, line in self.lines.items()}
         if decoder.is_ragged:
             rest = self.matrix.width - index * decoder.span
             with when(rest < decoder.span):
-                for part in filter(self._is_streamed, starts):
-                    starts[part].set(_filled_up(starts[part], decoder.bytes_of(part, rest), lengths[part]))
+                for part in filter(decoder.is_streamed, starts):
+                    copy = local(lengths[part] + VECTOR_BYTES)
+                    fill_up(starts[part], decoder.bytes_of(part, rest), copy, lengths[part])
+                    starts[part].set(copy)
         return Span(decoder, {part: Bytes(Value(starts[part].llvm), lengths[part]) for part in starts}, self.index)
 
     def shares_scales(self, others: Sequence["Row"]) -> Value:
@@ -95,31 +103,23 @@ class Row:
 
     def prefetch(self, span: Value, rows_ahead: int, keep: bool) -> None:
         decoder = self.matrix.decoder
-        for part in filter(self._is_streamed, self.lines):
+        for part in filter(decoder.is_streamed, self.lines):
             if decoder.sharing[part] == "own":
                 lines_ahead = self.matrix.line(part, Value(I64(rows_ahead)))
-                start = self._start(part, span + self.matrix.left) + self.matrix.stride(part) * lines_ahead
+                start = self.lines[part] + self.matrix.offset(part, span + self.matrix.left)
+                start += self.matrix.stride(part) * lines_ahead
                 for offset in range(0, decoder.bytes_of(part, decoder.span), CACHE_LINE):
                     prefetch(start + offset, keep)
 
-    def _is_streamed(self, part: int) -> bool:
-        """Whether a span has more than one number in the part."""
-        return 0 < self.matrix.decoder.numbers[part].every < self.matrix.decoder.span
 
-    def _start(self, part: int, span: Value) -> Value:
-        decoder = self.matrix.decoder
-        every, length = decoder.numbers[part].every, decoder.bytes_of(part, decoder.span)
-        return self.lines[part] + span // max(every // decoder.span, 1) * length if every else self.lines[part]
-
-
-def _filled_up(address: Value, count: Value, length: int) -> Value:
-    copy, offsets = local(length + VECTOR_BYTES), range(0, length, VECTOR_BYTES)
+def fill_up(address: Value, count: Value, copy: Value, length: int) -> None:
+    """Copy `count` bytes, and zeros after them up to `length` and the end of its vector."""
+    offsets = range(0, length, VECTOR_BYTES)
     if LANES == 16:  # only AVX-512 masks single bytes
         for offset in offsets:
             write(copy + offset, load_bits(torch.uint8, address + offset, count - offset, VECTOR_BYTES))
-        return copy
+        return
     for offset in offsets:
         write(copy + offset, Value(VECTOR(None)))
     for byte in loop(0, count):
         write(copy + byte, read(address + byte, I8))
-    return copy

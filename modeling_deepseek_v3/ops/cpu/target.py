@@ -8,17 +8,20 @@ from numba.core.codegen import get_host_cpu_features
 
 _described = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 FEATURES = {feature[1:] for feature in _described.split(",") if feature.startswith("+")}
-_IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
+IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 
 # The kernels need fused multiply-add, and to widen FP16 in hardware.
-IS_SUPPORTED = _IS_ARM or {"fma", "f16c"} <= FEATURES
+IS_SUPPORTED = IS_ARM or {"fma", "f16c"} <= FEATURES
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 VECTOR_BYTES = 4 * LANES
-REGISTERS = 32 if LANES == 16 or _IS_ARM else 16
+REGISTERS = 32 if LANES == 16 or IS_ARM else 16
 CACHE_LINE = 64
 
 # Each lane multiplies a pair of BF16 values at once, which is twice the rate of FP32.
 HAS_BF16_PAIRS = {"avx512bw", "avx512bf16", "avx512vbmi"} <= FEATURES
+# Each lane multiplies four bytes at once. Without VNNI, x86 takes three instructions for that.
+HAS_VNNI = {"avx512vnni", "avx512vl"} <= FEATURES or ("avxvnni" in FEATURES and LANES < 16)
+HAS_BYTE_DOTS = not IS_ARM or "dotprod" in FEATURES
 # A matrix unit outruns any vector code on many rows, and PyTorch knows how to drive it.
 HAS_MATRIX_UNIT = "amx-bf16" in FEATURES
 

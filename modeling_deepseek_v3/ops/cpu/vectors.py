@@ -1,7 +1,8 @@
 """Vector arithmetic, and loading and storing each float format. Only the BF16 pairs are particular to a processor."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -59,13 +60,14 @@ def filled(number: float) -> Value:
     return constant(F32, [number] * LANES)
 
 
-def strips(length: Integer) -> Iterator[tuple[Value, Value | None]]:
+def strips(length: Integer, lanes: int = LANES) -> Iterator[tuple[Value, Value | None]]:
     """Walk an axis a vector at a time. Gives each offset with None, and a partial last one with its lane count."""
-    whole = length // LANES * LANES
-    for offset in loop(0, whole, LANES):
+    whole = length // lanes * lanes
+    for offset in loop(0, whole, lanes):
         yield offset, None
-    for offset in loop(whole, length, LANES):
-        yield offset, length - offset
+    if not isinstance(length, int) or whole < length:
+        for offset in loop(whole, length, lanes):
+            yield offset, length - offset
 
 
 def load_bits(dtype: torch.dtype, address: Value, count: Value | None = None, lanes: int = LANES) -> Value:
@@ -201,7 +203,7 @@ def split(wide: Value) -> list[Value]:
     return [shuffle(wide, wide, range(first, first + LANES)) for first in range(0, len(wide), LANES)]
 
 
-def totals(vectors: Sequence[Value]) -> Value:
+def totals(vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = add) -> Value:
     """Lane i is the sum of vector i. Each sum is made in the same order however many vectors there are."""
     level, width = list(vectors), LANES
     while width > 1:
@@ -210,7 +212,7 @@ def totals(vectors: Sequence[Value]) -> Value:
         lower = [lane for lane in range(lanes) if lane % width < width // 2]
         upper = [lane + width // 2 for lane in lower]
         pairs = zip(level[::2], level[1::2] if merging else level, strict=True)
-        level, width = [shuffle(a, b, lower) + shuffle(a, b, upper) for a, b in pairs], width // 2
+        level, width = [combine(shuffle(a, b, lower), shuffle(a, b, upper)) for a, b in pairs], width // 2
     while len(level) > 1:
         level = [shuffle(a, b, range(2 * len(a))) for a, b in zip(level[::2], level[1::2], strict=True)]
     return level[0]

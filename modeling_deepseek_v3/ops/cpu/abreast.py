@@ -1,0 +1,129 @@
+"""One span of several rows, decoded with a row in each lane. So scales are vectors, and no sum runs across lanes."""
+
+from collections.abc import Sequence
+from functools import cache, reduce
+from operator import mul
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from .decoder import Columns, Decoder
+from .dots import PER_LANE, look_up_bytes, needs_sign
+from .language import I8, I32, Value, read, shuffle
+from .spans import Span
+from .target import LANES, VECTOR_BYTES
+
+_PIECE = 16  # bytes: within so many, every processor shuffles cheaply
+
+
+class Digits(NamedTuple):
+    """A format's levels as bytes: level = (byte - bias) × unit."""
+
+    bias: int
+    unit: float
+    is_signed: bool
+    table: tuple[int, ...] | None  # the byte for each code, or else
+    flipped: int  # the bits in which the two differ
+
+
+@cache
+def digits_of(decoder: Decoder) -> Digits:
+    code, levels = decoder.coding.code, decoder.coding.levels
+    if levels:
+        unit = 1.0 if all(level == int(level) for level in levels) else 0.5
+        table = [int((level - min(levels)) / unit) for level in levels]
+        bias, largest = int(-min(levels) / unit), max(table)
+    else:
+        unit, table, largest = 1.0, [], 2**decoder.code_bits - 1
+        bias = 128 if code.kind == "int8" else code.bias
+    shift = 128 * needs_sign(largest)
+    flipped = shift ^ (128 * (code.kind == "int8"))
+    return Digits(bias - shift, unit, shift > 0, tuple(byte ^ shift for byte in table) or None, flipped)
+
+
+@cache
+def quads_of(decoder: Decoder, step: int) -> list[Columns]:
+    """The span's columns by fours, whose codes lie in one word at the same bits of its bytes. None leaves its step."""
+
+    def place(column: int) -> tuple[int, ...]:
+        lowest = decoder.fields(decoder.coding.code, column)[0]
+        return column // step, lowest.start, lowest.bit // 32, lowest.bit % 8, lowest.bit
+
+    ordered = sorted(range(decoder.span), key=place)
+    return [tuple(ordered[first : first + PER_LANE]) for first in range(0, decoder.span, PER_LANE)]
+
+
+class BytesAbreast:
+    """As `Bytes`, for a row in each lane. It transposes the stored bytes, which are fewer than the decoded ones."""
+
+    def __init__(self, addresses: Sequence[Value], length: int) -> None:
+        self._addresses, self._length = addresses, length
+        self._window = min(_PIECE, 1 << length.bit_length() - 1)
+        self._words: dict[int, list[Value]] = {}
+
+    def pick(self, starts: Sequence[int], size: int) -> Value:
+        """For one row after another, the integers of `size` bytes at these offsets. They must fit a lane."""
+        places = [self._place(start + byte) for start in starts for byte in range(size)]
+        sources = list(dict.fromkeys(word for word, _ in places))
+        words = [self._words_from(first)[index].view(I8, VECTOR_BYTES) for first, index in sources]
+        own = [sources.index(word) * VECTOR_BYTES + byte for word, byte in places]
+        assert len(words) <= 2
+        if len(own) < 4 and own == list(range(own[0], own[0] + len(own))):  # a shift costs less than a shuffle
+            picked = (words[0].view(I32, LANES) >> 8 * own[0]).cast("trunc", ir.IntType(8 * len(own)))
+        else:
+            picked = shuffle(words[0], words[-1], (4 * lane + byte for lane in range(LANES) for byte in own))
+        return picked.view(ir.IntType(8 * size), len(starts) * LANES)
+
+    def _place(self, byte: int) -> tuple[tuple[int, int], int]:
+        first = min(byte // self._window * self._window, self._length - self._window)
+        return (first, (byte - first) // 4), (byte - first) % 4
+
+    def _words_from(self, first: int) -> list[Value]:
+        if first not in self._words:
+            loads = [read(address + first, ir.VectorType(I8, self._window)) for address in self._addresses]
+            pieces = [shuffle(x, x, (byte % self._window for byte in range(_PIECE))).view(I32, 4) for x in loads]
+            self._words[first] = transposed([joined(pieces[index::4]) for index in range(4)])
+        return self._words[first]
+
+
+def joined(vectors: list[Value]) -> Value:
+    while len(vectors) > 1:
+        vectors = [shuffle(a, b, range(2 * len(a))) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
+
+
+def transposed(vectors: list[Value]) -> list[Value]:
+    """Of four vectors, each square of four words by four."""
+    for _ in range(2):
+        vectors = [_alternate(*vectors[pair : pair + 2], side) for side in (0, 1) for pair in (0, 2)]
+    return vectors
+
+
+def _alternate(first: Value, second: Value, side: int) -> Value:
+    """In each four lanes, the even or the odd ones of `first`, and then those of `second`."""
+    quads = range(side, LANES, 4)
+    return shuffle(first, second, (quad + lane + vector for quad in quads for vector in (0, LANES) for lane in (0, 2)))
+
+
+class SpanAbreast(Span):
+    """value = (digit - bias) × scale + offset"""
+
+    def digits(self, quad: Columns) -> Value:
+        digits, bits = digits_of(self._decoder), self._decoder.code_bits
+        codes = self._fields(self._codes(quad), 1) & (2**bits - 1)
+        return look_up_bytes(digits.table, codes) if digits.table else codes ^ digits.flipped
+
+    def terms(self, column: int) -> list[Value]:
+        """The column's scale, and its offset if the format has any."""
+        coding = self._coding
+
+        def product(*numbers):
+            return reduce(mul, (self._read([(number, column)]) for number in numbers))
+
+        scale = product(*coding.scales) / product(coding.divisor) if coding.divisor else product(*coding.scales)
+        terms = [scale * digits_of(self._decoder).unit]
+        if coding.zero:
+            terms.append(product(coding.zero) * scale * -1.0)
+        elif coding.offsets:
+            terms.append(product(*coding.offsets) * (-1.0 if coding.subtracts_offsets else 1.0))
+        return terms
