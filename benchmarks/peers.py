@@ -10,7 +10,7 @@ import json
 import statistics
 import subprocess
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.gguf_files import gguf_file
 from benchmarks.inference import long_step_seconds, prefill_seconds, share_of_bandwidth, step_seconds
 from benchmarks.measure import print_table
-from benchmarks.shapes import SHAPES, checkpoint, int4_checkpoint
+from benchmarks.shapes import SHAPES, checkpoint
 
 TYPES = ("Q4_K_M", "Q4_0", "Q8_0")
 STEPS = 64
@@ -56,7 +56,9 @@ WORK = {
 class Engine:
     def __init__(self, folder: Path) -> None:
         self._bench = folder / "llama-bench"
-        self.is_ik = "--run-time-repack" in subprocess.run([self._bench, "--help"], capture_output=True, text=True).stdout
+        self.is_ik = (
+            "--run-time-repack" in subprocess.run([self._bench, "--help"], capture_output=True, text=True).stdout
+        )
         self.name = "ik_llama.cpp" if self.is_ik else "llama.cpp"
 
     def settings(self) -> list[str]:
@@ -95,7 +97,12 @@ def race(shape: str, works: list[Work], folders: list[Path]) -> Iterator[list[st
             turns = [[side() for side in sides] for _ in range(work.rounds)]
             ours, *theirs = map(statistics.median, zip(*turns, strict=True))
             note = share_of_bandwidth(model) if work is WORK["decode"] else ""
-            yield [f"{type} {work.name}", *(f"{rate:.1f}" for rate in (ours, *theirs)), f"{ours / max(theirs):.2f}×", note]
+            yield [
+                f"{type} {work.name}",
+                *(f"{rate:.1f}" for rate in (ours, *theirs)),
+                f"{ours / max(theirs):.2f}×",
+                note,
+            ]
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from ...formats.coding import Number
 from .decoder import Columns, Decoder
 from .dots import PER_LANE, look_up_bytes, needs_sign
 from .language import I8, I32, Value, read, shuffle
@@ -108,16 +109,20 @@ def _alternate(first: Value, second: Value, side: int) -> Value:
 class SpanAbreast(Span):
     """value = (digit - bias) × scale + offset"""
 
-    def digits(self, quad: Columns) -> Value:
+    def step(self, index: int, length: int) -> list[Value]:
+        """So many columns: a vector of bytes for every four, their scale, and their offset if the format has any."""
+        quads = quads_of(self._decoder, length)[index * length // PER_LANE : (index + 1) * length // PER_LANE]
+        return [*map(self._digits, quads), *self._terms(index * length)]
+
+    def _digits(self, quad: Columns) -> Value:
         digits, bits = digits_of(self._decoder), self._decoder.code_bits
         codes = self._fields(self._codes(quad), 1) & (2**bits - 1)
         return look_up_bytes(digits.table, codes) if digits.table else codes ^ digits.flipped
 
-    def terms(self, column: int) -> list[Value]:
-        """The column's scale, and its offset if the format has any."""
+    def _terms(self, column: int) -> list[Value]:
         coding = self._coding
 
-        def product(*numbers):
+        def product(*numbers: Number) -> Value:
             return reduce(mul, (self._read([(number, column)]) for number in numbers))
 
         scale = product(*coding.scales) / product(coding.divisor) if coding.divisor else product(*coding.scales)

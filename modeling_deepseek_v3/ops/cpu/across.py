@@ -12,7 +12,7 @@ import torch
 
 from .decoder import BAND_ROWS, Columns
 from .language import F32, Value, cases, ceil_div, loop, minimum, read, round_up, write
-from .packing import Tokens
+from .packing import Packing, Tokens
 from .rows import Matrix, Row
 from .spans import Span
 from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES
@@ -33,7 +33,7 @@ SCRATCH_BYTES = _LEFT_BYTES + _DEPTH * OUTPUTS_ACROSS * 4
 StageFactors = Callable[[Value, Value, Value, Value], None]
 
 
-def stream(matrix: Matrix, tokens: Tokens, count: int, tile: Tile, _: Value) -> None:
+def stream(matrix: Matrix, tokens: Tokens[Packing], count: int, tile: Tile, _: Value) -> None:
     """For a few tokens, weights are decoded in registers as they stream in. Each token gets the same bits."""
     decoder, operand, depth = matrix.decoder, tokens.packing.operand, tokens.width
     inputs, height = [tokens.row(token) for token in range(count)], BAND_ROWS if decoder.group == 1 else _ROWS_AT_ONCE
@@ -101,7 +101,7 @@ def _weighted_sum(vectors: list[Value], factors: list[Value], start: Value) -> V
     return start
 
 
-def by_panels(matrix: Matrix, tokens: Tokens, tile: Tile, scratch: Value) -> None:
+def by_panels(matrix: Matrix, tokens: Tokens[Packing], tile: Tile, scratch: Value) -> None:
     operand = tokens.packing.operand
 
     def stage(token: Value, top: Value, steps: Value, target: Value) -> None:

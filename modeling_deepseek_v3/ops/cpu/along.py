@@ -7,7 +7,7 @@ import torch
 
 from .decoder import Decoder
 from .language import Value, Variable, cases, ceil_div, loop, minimum, read, when, where, write
-from .packing import Tokens
+from .packing import Packing, Tokens
 from .rows import Matrix, Row
 from .spans import Span
 from .target import REGISTERS, VECTOR_BYTES
@@ -21,7 +21,7 @@ _PANEL_ROWS, _PANEL_TOKENS = REGISTERS // 4, 3
 SCRATCH_BYTES = _PANEL_ROWS * 4096
 
 
-def stream(matrix: Matrix, tokens: Tokens, count: int, tile: Tile, carried: Value) -> None:
+def stream(matrix: Matrix, tokens: Tokens[Packing], count: int, tile: Tile, carried: Value) -> None:
     """For a few tokens, weights are decoded in registers as they stream in. Each token gets the same bits.
 
     A core draws more from memory on several streams than on one, so the rows that go together lie far apart. Long rows
@@ -59,7 +59,7 @@ def _pass_depth(spans: Value, most: int) -> Value:
 
 
 def _add_spans(
-    rows: list[Row], span: Value, ahead: Value, tokens: Tokens, inputs: list[Value], sums: list[list[Variable]]
+    rows: list[Row], span: Value, ahead: Value, tokens: Tokens[Packing], inputs: list[Value], sums: list[list[Variable]]
 ) -> None:
     packing, decoder = tokens.packing, rows[0].matrix.decoder
     together = 2 if 1 < len(inputs) <= REGISTERS // 4 else 1  # rows that share each load of x
@@ -102,7 +102,7 @@ def _add_offsets(spans: list[Span], group_sums: list[Value], sums: list[list[Var
                 own[row].set(fma(offsets, read(x + index * VECTOR_BYTES, VECTOR), own[row]))
 
 
-def by_panels(matrix: Matrix, tokens: Tokens, tile: Tile, panel: Value) -> None:
+def by_panels(matrix: Matrix, tokens: Tokens[Packing], tile: Tile, panel: Value) -> None:
     """For many tokens, a few rows at a time are decoded into the first-level cache."""
     operand, size, spans = tokens.packing.operand, tokens.packing.span_bytes, tokens.packing.spans(tokens.width)
     depth = _pass_depth(spans, SCRATCH_BYTES // _PANEL_ROWS // size)

@@ -1,12 +1,11 @@
 """x Wᵀ on rounded activations, for weights that are small integers: twice the rate of BF16 pairs.
 
-A band of rows is decoded to bytes once for all its tokens, a panel at a time, with a row in each lane. A token's result
-has the same bits among any number of others.
+A band of rows is decoded to bytes once for all its tokens, a panel at a time, with a row in each lane.
 """
 
 from dataclasses import dataclass
 
-from .abreast import BytesAbreast, SpanAbreast, digits_of, quads_of
+from .abreast import BytesAbreast, SpanAbreast, digits_of
 from .decoder import LEAST_SPAN, MOST_PARTS, Decoder
 from .dots import BYTES, PER_LANE, WORDS, add_dots
 from .language import (
@@ -23,7 +22,6 @@ from .language import (
     loop,
     minimum,
     read,
-    when,
     where,
     write,
 )
@@ -38,70 +36,71 @@ _VECTORS, _TOKENS = REGISTERS // 8, 3  # the register tile, once as integers and
 BAND = _VECTORS * LANES
 _DEPTH = 256  # columns of a panel, which stays in the first-level cache
 _LINE = _VECTORS * VECTOR_BYTES  # four bytes, or a float, for each row
-_PANEL_BYTES = _DEPTH // 16 * (16 // PER_LANE + 2) * _LINE
-_COPY_BYTES = 2 * LEAST_SPAN + VECTOR_BYTES
-SCRATCH_BYTES = _PANEL_BYTES + MOST_PARTS * BAND * (8 + _COPY_BYTES)
+_PLACES = range(0, _LINE, VECTOR_BYTES)
+
+# Scratch memory holds each row's address in each part, copies of partial spans, and the panel.
+_COPIES, _COPY_BYTES = MOST_PARTS * BAND * 8, 2 * LEAST_SPAN + VECTOR_BYTES
+_PANEL = _COPIES + MOST_PARTS * LANES * _COPY_BYTES
+SCRATCH_BYTES = _PANEL + _DEPTH // 16 * (16 // PER_LANE + 2) * _LINE
 
 
-def multiply(matrix: Matrix, tokens: Tokens, tile: Tile, scratch: Value) -> None:
-    decoder, rounding = matrix.decoder, tokens.packing
-    panel, lines = _Panel(scratch, decoder, rounding), scratch + _PANEL_BYTES
-    spans, together = ceil_div(tokens.width, decoder.span), _DEPTH // decoder.span
-    turns = ceil_div(spans, together) * (ceil_div(tokens.count, _TOKENS) + _VECTORS)
+def by_panels(matrix: Matrix, tokens: Tokens[Rounding], tile: Tile, scratch: Value) -> None:
+    decoder, step = matrix.decoder, tokens.packing.step
+    panel, turns = _Panel(scratch + _PANEL, decoder, tokens.packing), ceil_div(tokens.count, _TOKENS)
     for top in loop(0, tile.length, BAND):
-        first, last = tile.first + top, tile.first + tile.length - 1
+        band = _Band(matrix, tile.first + top, tile.first + tile.length - 1, scratch)
+        ahead = _Ahead(matrix, tile.first + top + BAND, ceil_div(tokens.width, step) * turns)
+        for left in loop(0, tokens.width, _DEPTH):
+            right = minimum(left + _DEPTH, tokens.width)
+            for vector in loop(0, _VECTORS):
+                for column in loop(left, right, decoder.span):
+                    panel.fill(band.span(vector, column // decoder.span), (column - left) // step, vector)
+            for token in loop(0, tokens.count, _TOKENS):
+                for count in cases(minimum(tokens.count - token, _TOKENS), range(1, _TOKENS + 1)):
+                    inputs = [
+                        tokens.packing.run(tokens.row(token + index), left // LEAST_SPAN) for index in range(count)
+                    ]
+                    results = [tile.line(token + index) + top * 4 for index in range(count)]
+                    panel.multiply(inputs, ceil_div(right - left, step), results, left > 0, ahead)
+
+
+class _Band:
+    """Rows from `first`, with their addresses in scratch memory. Those beyond `last` repeat it."""
+
+    def __init__(self, matrix: Matrix, first: Value, last: Value, scratch: Value) -> None:
+        self._matrix, self._first, self._last, self._scratch = matrix, first, last, scratch
         for row in loop(0, BAND):
             for part, line in matrix.row(minimum(first + row, last)).lines.items():
-                write(lines + (part * BAND + row) * 8, line)
-        ahead = _Ahead(matrix, first + BAND, turns)
-        for left in loop(0, spans, together):
-            right = minimum(left + together, spans)
-            for vector in loop(0, _VECTORS):
-                ahead.advance()
-                rows = minimum(constant(I64, range(LANES)) + (first + vector * LANES), last) + matrix.top
-                for span in loop(left, right):
-                    abreast = _span_abreast(matrix, lines + vector * (LANES * 8), rows, span)
-                    panel.fill(abreast, span - left, vector)
-            columns = minimum(right * decoder.span, tokens.width) - left * decoder.span
-            for token in loop(0, tokens.count, _TOKENS):
-                ahead.advance()
-                for count in cases(minimum(tokens.count - token, _TOKENS), range(1, _TOKENS + 1)):
-                    skipped = left * (decoder.span // LEAST_SPAN * rounding.run_bytes)
-                    inputs = [tokens.row(token + index) + skipped for index in range(count)]
-                    results = [tile.line(token + index) + top * 4 for index in range(count)]
-                    panel.multiply(inputs, ceil_div(columns, rounding.step), results, adds=left > 0)
+                write(scratch + (part * BAND + row) * 8, line)
+
+    def span(self, vector: Value, index: Value) -> SpanAbreast:
+        """A partial one is decoded from copies that zeros fill up, so nothing beyond a row is read."""
+        matrix, decoder, parts = self._matrix, self._matrix.decoder, {}
+        for part in decoder.numbers:
+            table, offset = self._scratch + (part * BAND + vector * LANES) * 8, matrix.offset(part, index)
+            length, rest = decoder.bytes_of(part, decoder.span), matrix.width - index * decoder.span
+            if decoder.is_ragged and decoder.is_streamed(part):
+                for lane in loop(0, where(rest < decoder.span, LANES, rest * 0)):
+                    copy = self._scratch + _COPIES + (part * LANES + lane) * _COPY_BYTES
+                    fill_up(item(table, lane) + offset, decoder.bytes_of(part, rest), copy, length)
+                    write(table + lane * 8, copy - offset)
+            parts[part] = BytesAbreast([item(table, lane) + offset for lane in range(LANES)], length)
+        rows = minimum(constant(I64, range(LANES)) + (self._first + vector * LANES), self._last)
+        return SpanAbreast(decoder, parts, rows + matrix.top)
 
 
 class _Ahead:
-    """Fetches the next band in equal shares, since a core stalls on a burst of fetches."""
+    """Fetches the next band in so many equal shares, since a core stalls on a burst of fetches."""
 
-    def __init__(self, matrix: Matrix, first: Value, turns: Value) -> None:
-        lines = matrix.row(first).lines
-        parts = [part for part in lines if matrix.decoder.is_streamed(part)]
-        self._cursors = [Variable(lines[part]) for part in parts]
-        self._shares = [ceil_div(matrix.stride(part) * BAND, turns * CACHE_LINE) * CACHE_LINE for part in parts]
+    def __init__(self, matrix: Matrix, first: Value, shares: Value) -> None:
+        lines = {part: line for part, line in matrix.row(first).lines.items() if matrix.decoder.is_streamed(part)}
+        self._cursors = [(Variable(line), ceil_div(matrix.stride(part) * BAND, shares)) for part, line in lines.items()]
 
     def advance(self) -> None:
-        for cursor, share in zip(self._cursors, self._shares, strict=True):
+        for cursor, share in self._cursors:
             for offset in loop(0, share, CACHE_LINE):
                 prefetch(cursor + offset, keep=True)
             cursor.set(cursor + share)
-
-
-def _span_abreast(matrix: Matrix, lines: Value, rows: Value, index: Value) -> SpanAbreast:
-    decoder, parts = matrix.decoder, {}
-    for part in decoder.numbers:
-        table, offset = lines + part * BAND * 8, matrix.offset(part, index)
-        length = decoder.bytes_of(part, decoder.span)
-        if decoder.is_ragged and decoder.is_streamed(part):
-            rest = matrix.width - index * decoder.span
-            with when(rest < decoder.span):
-                for lane in loop(0, LANES):
-                    copy = lines + MOST_PARTS * BAND * 8 + (part * LANES + lane) * _COPY_BYTES
-                    fill_up(item(table, lane) + offset, decoder.bytes_of(part, rest), copy, length)
-                    write(table + lane * 8, copy - offset)
-        parts[part] = BytesAbreast([item(table, lane) + offset for lane in range(LANES)], length)
-    return SpanAbreast(decoder, parts, rows)
 
 
 @dataclass(frozen=True)
@@ -120,37 +119,38 @@ class _Panel:
     def _step_bytes(self) -> int:
         return (self._quads + 1 + self.decoder.has_offsets) * _LINE
 
-    def fill(self, span: SpanAbreast, index: Value, vector: Value) -> None:
-        quads, steps = quads_of(self.decoder, self.rounding.step), self.decoder.span // self.rounding.step
-        corner = self.address + index * (steps * self._step_bytes) + vector * VECTOR_BYTES
-        for step in range(steps):
-            own = quads[step * self._quads :][: self._quads]
-            for line, value in enumerate([*map(span.digits, own), *span.terms(own[0][0])]):
+    def fill(self, span: SpanAbreast, first_step: Value, vector: Value) -> None:
+        corner = self.address + first_step * self._step_bytes + vector * VECTOR_BYTES
+        for step in range(self.decoder.span // self.rounding.step):
+            for line, value in enumerate(span.step(step, self.rounding.step)):
                 write(corner + (step * self._step_bytes + line * _LINE), value)
 
-    def multiply(self, inputs: list[Value], steps: Value, results: list[Value], adds: Value) -> None:
-        rounding, is_signed, places = self.rounding, digits_of(self.decoder).is_signed, range(0, _LINE, VECTOR_BYTES)
-        sums = [[Variable(where(adds, read(line + place, VECTOR), 0.0)) for place in places] for line in results]
+    def multiply(self, inputs: list[Value], steps: Value, results: list[Value], adds: Value, ahead: _Ahead) -> None:
+        sums = [[Variable(where(adds, read(line + place, VECTOR), 0.0)) for place in _PLACES] for line in results]
         for step in loop(0, steps):
-            weights, within = self.address + step * self._step_bytes, step % rounding.steps
-            runs = [x + step // rounding.steps * rounding.run_bytes for x in inputs]
-
-            def number(run: Value, array: int, kind=F32) -> Value:
-                return spread(read(rounding.number(run, array, within), kind))
-
-            dots = [[number(run, STARTS, I32) if rounding.bias else Value(WORDS(None))] * _VECTORS for run in runs]
-            for quad in range(self._quads):
-                words = [spread(read(run + within * rounding.step + quad * PER_LANE, I32)) for run in runs]
-                for vector, place in enumerate(places):
-                    codes = read(weights + (quad * _LINE + place), BYTES)
-                    for own, word in zip(dots, words, strict=True):
-                        own[vector] = add_dots(own[vector], codes, word.view(I8, VECTOR_BYTES), is_signed)
-            for run, own_dots, own_sums in zip(runs, dots, sums, strict=True):
-                for place, dot, running in zip(places, own_dots, own_sums, strict=True):
-                    terms = weights + (self._quads * _LINE + place)
-                    running.set(fma(dot.cast("sitofp", F32), read(terms, VECTOR) * number(run, SCALES), running))
-                    if self.decoder.has_offsets:
-                        running.set(fma(read(terms + _LINE, VECTOR), number(run, SUMS), running))
-        for line, own_sums in zip(results, sums, strict=True):
-            for place, running in zip(places, own_sums, strict=True):
+            ahead.advance()
+            runs = [self.rounding.run(x, step // self.rounding.steps) for x in inputs]
+            self._add_step(self.address + step * self._step_bytes, runs, step % self.rounding.steps, sums)
+        for line, own in zip(results, sums, strict=True):
+            for place, running in zip(_PLACES, own, strict=True):
                 write(line + place, running)
+
+    def _add_step(self, weights: Value, runs: list[Value], step: Value, sums: list[list[Variable]]) -> None:
+        rounding, is_signed = self.rounding, digits_of(self.decoder).is_signed
+
+        def number(run: Value, array: int) -> Value:
+            return spread(read(rounding.number(run, array, step), I32 if array == STARTS else F32))
+
+        dots = [[number(run, STARTS) if rounding.bias else Value(WORDS(None))] * _VECTORS for run in runs]
+        for quad in range(self._quads):
+            words = [spread(read(run + step * rounding.step + quad * PER_LANE, I32)) for run in runs]
+            for vector, place in enumerate(_PLACES):
+                codes = read(weights + (quad * _LINE + place), BYTES)
+                for own, word in zip(dots, words, strict=True):
+                    own[vector] = add_dots(own[vector], codes, word.view(I8, VECTOR_BYTES), is_signed)
+        for run, own_dots, own_sums in zip(runs, dots, sums, strict=True):
+            for place, dot, running in zip(_PLACES, own_dots, own_sums, strict=True):
+                scales = weights + (self._quads * _LINE + place)
+                running.set(fma(dot.cast("sitofp", F32), read(scales, VECTOR) * number(run, SCALES), running))
+                if self.decoder.has_offsets:
+                    running.set(fma(read(scales + _LINE, VECTOR), number(run, SUMS), running))

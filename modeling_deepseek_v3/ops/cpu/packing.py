@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache, reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from .target import CACHE_LINE, LANES, VECTOR_BYTES
 from .vectors import clear, copy, load, totals
 
 _ROWS_PER_TASK = 32
+
+Form = TypeVar("Form")
 
 
 class Rows(NamedTuple):
@@ -45,6 +47,13 @@ class Packing:
     def spans(self, width: Any) -> Any:
         return ceil_div(width, len(self.order))
 
+    def apply(self, x: Rows, width: int, purpose: str) -> tuple[int, int]:
+        """The address and the stride of the packed rows, in the memory for that purpose."""
+        stride = self.spans(width) * (self.span_bytes + self.sums_bytes) + CACHE_LINE
+        packed, tasks = reserve(purpose, x.length * stride), ceil_div(x.length, _ROWS_PER_TASK)
+        _pack(tasks, 0, x.address, x.stride, x.length, width, packed, stride, dtype=x.dtype, packing=self)
+        return packed, stride
+
 
 _packing = cache(Packing)
 
@@ -60,10 +69,10 @@ def packing_for(decoder: Decoder, dtype: torch.dtype, is_across: bool) -> Packin
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Tokens(Generic[Form]):
     """Packed rows, chosen by an array of indices."""
 
-    packing: Packing
+    packing: Form
     width: Value
     data: Value
     stride: Value
@@ -72,14 +81,6 @@ class Tokens:
 
     def row(self, index: Integer) -> Value:
         return self.data + item(self.indices, index) * self.stride
-
-
-def pack(x: Rows, width: int, packing: Packing, slot: int) -> tuple[int, int]:
-    """The address and the stride of the packed rows, which last until the slot is used again."""
-    stride = packing.spans(width) * (packing.span_bytes + packing.sums_bytes) + CACHE_LINE
-    packed, tasks = reserve(f"packed {slot}", x.length * stride), ceil_div(x.length, _ROWS_PER_TASK)
-    _pack(tasks, 0, x.address, x.stride, x.length, width, packed, stride, dtype=x.dtype, packing=packing)
-    return packed, stride
 
 
 @Kernel

@@ -3,6 +3,7 @@
 import struct
 from enum import IntEnum
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -12,8 +13,8 @@ from .groups import Groups, span_of
 from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum, read, round_up, when, where, write
 from .launch import Kernel, Routine, address_of, reserve
 from .matrices import Entry, Table
-from .packing import Packing, Rows, Tokens, pack, packing_for
-from .rounding import Rounding, round_rows, rounding_for
+from .packing import Packing, Rows, Tokens, packing_for
+from .rounding import Rounding, rounding_for
 from .rows import Matrix
 from .target import HAS_BYTE_DOTS, LANES
 from .tiles import (
@@ -32,6 +33,7 @@ from .vectors import LOG2_E, VECTOR, clear, copy, dot, exp2, fma, load, spread, 
 _SCRATCH_BYTES = max(along.SCRATCH_BYTES, across.SCRATCH_BYTES, integers.SCRATCH_BYTES)
 # For each decoder: the address and the stride of its packed activations, and its loop for each count of tokens.
 _KIND = struct.Struct(f"{2 + MANY_TOKENS}q")
+MOST_EXACT_TOKENS = 4  # for each matrix, on average
 _TASKS_PER_THREAD = 2
 _LEAST_TASK_WORK = 2**17  # multiplications that are worth waking a thread for
 
@@ -51,8 +53,9 @@ def multiply(
     """Write rows at `out`, contiguous or `out_width` apart, in the dtype of `x` unless `finish` says FP32. So is the `bias`."""
     if not groups.sizes:
         return
-    rows, width, decoders, entries, adapter, rank, may_round, _ = table
-    kinds, sides = _prepare(x, table, groups.sizes), 2 if finish is Finish.SWIGLU else 1
+    rows, width, decoders, entries, adapter, rank, *_ = table
+    rounded = _rounded_for(x, table, groups)
+    kinds, sides = _prepare(x, table, groups.sizes, rounded), 2 if finish is Finish.SWIGLU else 1
     address, shrunk, threads = address_of(entries), 0, torch.get_num_threads()
     if adapter is not None:
         shrunk = reserve("shrunk", groups.pairs * sides * rank * 4)
@@ -69,7 +72,7 @@ def multiply(
     wanted = min(threads * _TASKS_PER_THREAD, ceil_div(work, _LEAST_TASK_WORK))
     spans_across = [decoder.span for decoder in decoders if table.sums_across(decoder)]
     chunk = round_up(
-        ceil_div(rows, ceil_div(wanted, strands)), max(spans_across, default=integers.BAND if may_round else LANES)
+        ceil_div(rows, ceil_div(wanted, strands)), max(spans_across, default=integers.BAND if rounded else LANES)
     )
     most_tokens = TILE_TOKENS if MANY_TOKENS in groups.sizes else max(groups.sizes)
     _multiply(
@@ -80,46 +83,57 @@ def multiply(
     )  # fmt: skip
 
 
-def _prepare(x: Rows, table: Table, sizes: frozenset[int]) -> bytes:
-    """Pack `x` once for each order that the table's decoders want."""
+def _prepare(x: Rows, table: Table, sizes: frozenset[int], rounded: list[Decoder]) -> bytes:
+    """Pack or round `x` once for each order that the table's decoders want."""
     packed: dict[Packing | Rounding, tuple[int, int]] = {}
     kinds = b""
     for decoder in table.decoders:
-        packing, loops = _loops(decoder, x.dtype, table.sums_across(decoder), table.may_round_input, sizes)
-        if packing not in packed:
-            packed[packing] = (round_rows if isinstance(packing, Rounding) else pack)(
-                x, table.inputs, packing, len(packed)
-            )
-        kinds += _KIND.pack(*packed[packing], *loops)
+        form, loops = (
+            _integer_loops(decoder)
+            if decoder in rounded
+            else _loops(decoder, x.dtype, table.sums_across(decoder), sizes)
+        )
+        if form not in packed:
+            packed[form] = form.apply(x, table.inputs, f"packed {len(packed)}")
+        kinds += _KIND.pack(*packed[form], *loops)
     return kinds
 
 
+def _rounded_for(x: Rows, table: Table, groups: Groups) -> list[Decoder]:
+    """With few tokens a product waits for memory, and rounding them would gain nothing."""
+    is_worth_it = groups.pairs > MOST_EXACT_TOKENS * groups.length and HAS_BYTE_DOTS
+    if not (is_worth_it and table.may_round_input and x.dtype != torch.float32):
+        return []
+    return [decoder for decoder in table.decoders if decoder.is_integer and not table.sums_across(decoder)]
+
+
 @cache
-def _loops(
-    decoder: Decoder, dtype: torch.dtype, is_across: bool, may_round: bool, sizes: frozenset[int]
-) -> tuple[Packing | Rounding, list[int]]:
+def _loops(decoder: Decoder, dtype: torch.dtype, is_across: bool, sizes: frozenset[int]) -> tuple[Packing, list[int]]:
     """Only the loops that may run are compiled."""
-    if may_round and HAS_BYTE_DOTS and decoder.is_integer and dtype != torch.float32 and not is_across:
-        rounding = rounding_for(decoder)
-        return rounding, [_make_tile.address(decoder=decoder, packing=rounding, is_across=False, size=0)] * MANY_TOKENS
     packing = packing_for(decoder, dtype, is_across)
     return packing, [
-        _make_tile.address(decoder=decoder, packing=packing, is_across=is_across, size=size) if size in sizes else 0
+        _make_tile.address(decoder=decoder, form=packing, is_across=is_across, size=size) if size in sizes else 0
         for size in range(1, MANY_TOKENS + 1)
     ]
+
+
+@cache
+def _integer_loops(decoder: Decoder) -> tuple[Rounding, list[int]]:
+    rounding = rounding_for(decoder)
+    return rounding, [
+        _make_tile.address(decoder=decoder, form=rounding, is_across=False, size=MANY_TOKENS)
+    ] * MANY_TOKENS
 
 
 @Routine
 def _make_tile(
     matrix: Value, width: Value, packed: Value, stride: Value, sources: Value, count: Value, address: Value,
     tile_stride: Value, first: Value, length: Value, scratch: Value,
-    *, decoder: Decoder, packing: Packing, is_across: bool, size: int,
+    *, decoder: Decoder, form: Packing | Rounding, is_across: bool, size: int,
 ) -> None:  # fmt: skip
-    loops = across if is_across else along
-    operands = (Matrix.at(decoder, matrix), Tokens(packing, width, packed, stride, sources, count))
-    if isinstance(packing, Rounding):
-        integers.multiply(*operands, Tile(address, tile_stride, first, length), scratch)
-    elif size == MANY_TOKENS:
+    loops: Any = integers if isinstance(form, Rounding) else across if is_across else along
+    operands = Matrix.at(decoder, matrix), Tokens(form, width, packed, stride, sources, count)
+    if size == MANY_TOKENS:
         loops.by_panels(*operands, Tile(address, tile_stride, first, length), scratch)
     else:
         loops.stream(*operands, size, Tile(address, stride_for(STREAMED_OUTPUTS), first, length), scratch)

@@ -12,7 +12,7 @@ from .decoder import LEAST_SPAN, Columns, Decoder
 from .language import F32, I8, I32, Value, call, ceil_div, loop, maximum, minimum, shuffle, when, where, write
 from .launch import Kernel, reserve
 from .packing import Rows
-from .target import CACHE_LINE, LANES
+from .target import LANES
 from .vectors import VECTOR, clear, copy, load, spread, totals
 
 BLOCK = 32
@@ -39,8 +39,20 @@ class Rounding:
     def run_bytes(self) -> int:
         return LEAST_SPAN + 3 * 4 * self.steps
 
+    def run(self, row: Value, index: Value) -> Value:
+        return row + index * self.run_bytes
+
     def number(self, run: Value, array: int, step: Any) -> Value:
         return run + LEAST_SPAN + (array * self.steps + step) * 4
+
+    def apply(self, x: Rows, width: int, purpose: str) -> tuple[int, int]:
+        """The address and the stride of the rounded rows, in the memory for that purpose."""
+        stride = ceil_div(width, LEAST_SPAN) * self.run_bytes
+        rounded, tasks = reserve(purpose, x.length * stride), ceil_div(x.length, _ROWS_PER_TASK)
+        _round(
+            tasks, LEAST_SPAN * 4, x.address, x.stride, x.length, width, rounded, stride, dtype=x.dtype, rounding=self
+        )
+        return rounded, stride
 
 
 SCALES, STARTS, SUMS = range(3)
@@ -52,16 +64,6 @@ def rounding_for(decoder: Decoder) -> Rounding:
     step = min(decoder.group, BLOCK)
     order = [column for quad in quads_of(decoder, step) for column in quad]
     return _rounding(tuple(order[:LEAST_SPAN]), step, digits_of(decoder).bias)
-
-
-def round_rows(x: Rows, width: int, rounding: Rounding, slot: int) -> tuple[int, int]:
-    """The address and the stride of the rounded rows, which last until the slot is used again."""
-    stride = ceil_div(width, LEAST_SPAN) * rounding.run_bytes
-    rounded, tasks = reserve(f"packed {slot}", x.length * stride + CACHE_LINE), ceil_div(x.length, _ROWS_PER_TASK)
-    _round(
-        tasks, LEAST_SPAN * 4, x.address, x.stride, x.length, width, rounded, stride, dtype=x.dtype, rounding=rounding
-    )
-    return rounded, stride
 
 
 @Kernel
@@ -77,7 +79,7 @@ def _round(
                 copy(dtype, source, dtype, scratch, rest)
             source = where(rest < LEAST_SPAN, scratch, source)
             values = [load(dtype, source + first * dtype.itemsize) for first in range(0, LEAST_SPAN, LANES)]
-            _round_run(values, rounding, rounded + row * stride + run * rounding.run_bytes)
+            _round_run(values, rounding, rounding.run(rounded + row * stride, run))
 
 
 def _round_run(values: list[Value], rounding: Rounding, target: Value) -> None:
