@@ -70,16 +70,23 @@ class StepRunner:
         self.model, self.device, self.thread = model, model.device, threading.get_ident()
         self.captures: _Captures | None = None  # None while the model cannot be captured
         self.watch: Watch | None = None
-        self._follow_model()
+        self._has_looked = False
         with _lock:
             _runners.add(self)
+
+    def may_capture(self) -> bool:
+        """A CPU's first token need not wait for the answer. On a GPU it decides when `generate` checks for the end."""
+        if self.device.type == "cpu":
+            return True
+        self._follow_model()
+        return self.captures is not None
 
     def is_stale(self) -> bool:
         """A logits processor, a streamer or another thread may change the model in the middle of a call."""
         return self.watch is not None and not self.watch.latest_step_holds()
 
     def _follow_model(self) -> None:
-        facts = fingerprint(self.model)
+        facts, self._has_looked = fingerprint(self.model), True
         with _lock:
             if facts is None:
                 _captures.pop(self.model, None)
@@ -104,7 +111,7 @@ class StepRunner:
 
         It must append to each of these layers of the cache as many positions as its first input, (B, Q, ...), has.
         """
-        if self.watch is not None and not self.watch.allows_next_step():
+        if not self._has_looked or (self.watch is not None and not self.watch.allows_next_step()):
             self._follow_model()
         captures, filled = self.captures, _filled_layers(cache, layers)
         form = self._form(filled, attention_mask, inputs)
@@ -218,7 +225,7 @@ class CapturedDecodeMixin(PreTrainedModel, GenerationMixin):
             return False
         if not is_plain(model_kwargs.get("cache")):
             return False
-        if not self._runs_on_kernels() or (runner := StepRunner(self)).captures is None:
+        if not self._runs_on_kernels() or not (runner := StepRunner(self)).may_capture():
             _captures.pop(self, None)
             return False
         config.compile_config = runner

@@ -32,7 +32,7 @@ class Linear(HoldsMatrix, nn.Linear):
         self.set_weight(ops.Weight.of(format, tensors))
 
     def _may_round_input(self) -> bool:
-        return self.format.is_packed and not self._config.exact_activations
+        return self.format.is_packed and not vars(self._config)["exact_activations"]  # its own look-up is slow
 
     def forward(self, input: Tensor) -> Tensor:
         if not (self.format.is_packed or has_original_code(nn.Linear)):

@@ -170,6 +170,11 @@ def local(size: int) -> Value:
     return Value(builder.get().ptrtoint(slot, I64))
 
 
+def align_stack() -> None:
+    """LLVM aligns it only for a variable that asks. Otherwise each spilled vector would straddle two cache lines."""
+    builder.get().asm(ir.FunctionType(ir.VoidType(), [I64]), "", "r", [local(1).llvm], side_effect=True)
+
+
 def pointer(address: Value, pointee: ir.Type) -> Value:
     return Value(builder.get().inttoptr(address.llvm, pointee.as_pointer()))
 

@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 
 from .. import recording
 from .disk_cache import compile_cached, unique_name
-from .language import F32, I32, I64, Real, Value, builder, invoke, item, local, loop, pointer, read, when, write
+from .language import F32, I32, I64, Real, Value, align_stack, builder, invoke, item, local, loop, pointer, read, when, write
 from .target import CACHE_LINE
 
 _loaded: list[object] = []  # the code behind each function pointer
@@ -151,6 +151,7 @@ def _relaunch(_: Value, __: Value, table: Value, words: Value, run_on_threads: V
 def _emit_named(_: Any, name: Any, block: Any) -> Any:
     def generate(context: Any, code: ir.IRBuilder, _: Any, arguments: Any) -> Any:
         token = builder.set(code)
+        align_stack()
         _emitters[name.literal_value](Value(code.ptrtoint(arguments[1], I64)))
         builder.reset(token)
         return context.get_dummy_value()
