@@ -66,7 +66,7 @@ def _write(model, path: Path) -> None:
     for name, tensor in _tensors(model):
         if tensor.ndim == 1 or "ffn_gate_inp" in name:
             writer.add_tensor(name, tensor.float().numpy())
-        else:
+        elif tensor.numel():  # upcycled heads have no keys but their rotary ones
             bits = tensor.bfloat16().contiguous().view(torch.uint8).numpy()
             writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.write_header_to_file()

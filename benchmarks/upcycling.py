@@ -32,14 +32,19 @@ def predict(checkpoint: str | Path, dtype: str, texts: list[Tensor]) -> Iterator
         yield model(ids[None]).logits[0].float()
 
 
+def divergence(own: Tensor, exact: Tensor) -> Tensor:
+    """For each token."""
+    own, exact = (logits.double().log_softmax(-1) for logits in (own, exact))  # FP32 would drown a tiny divergence
+    return F.kl_div(own, exact, log_target=True, reduction="none").sum(-1)
+
+
 def compare(predicted: Iterable[Tensor], reference: list[Tensor], texts: list[Tensor]) -> tuple[str, str, str]:
     """The largest relative difference of logits, the perplexity, and the KL divergence in nats a token."""
     errors, losses, divergences = [], [], []
     for own, exact, ids in zip(predicted, reference, texts, strict=True):
         errors.append((own - exact).abs().max() / exact.abs().max())
         losses.append(F.cross_entropy(own[:-1], ids[1:], reduction="none"))
-        own, exact = (logits.double().log_softmax(-1) for logits in (own, exact))  # FP32 would drown a tiny divergence
-        divergences.append(F.kl_div(own, exact, log_target=True, reduction="none").sum(-1))
+        divergences.append(divergence(own, exact))
     return f"{max(errors):.1e}", f"{torch.cat(losses).mean().exp():.3f}", f"{torch.cat(divergences).mean():.1e}"
 
 
