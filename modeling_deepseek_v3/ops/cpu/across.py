@@ -11,7 +11,7 @@ from operator import add
 import torch
 
 from .decoder import BAND_ROWS, Columns
-from .language import F32, Value, cases, ceil_div, loop, minimum, read, round_up, write
+from .language import F32, Value, cases, ceil_div, loop, minimum, read, round_up, shuffle, write
 from .packing import Packing, Tokens
 from .rows import Matrix, Row
 from .spans import Span
@@ -66,12 +66,16 @@ def _add_rows(rows: list[Row], factors: list[list[Value]], tile: Tile) -> None:
 
 def _add_band(rows: list[Row], factors: list[list[Value]], tile: Tile) -> None:
     """Rows with the same scales and zeros are summed bare, and corrected once."""
-    totals = [reduce(add, own) * -1.0 for own in factors]
+    decoder, totals = rows[0].matrix.decoder, [reduce(add, own) * -1.0 for own in factors]
     for spans, columns, cells in _vectors(rows, tile, len(factors)):
-        levels, (scale, zero, _) = [span.bare(columns) for span in spans], spans[0].factors(columns)
+        # Lanes take turns between the words that hold their codes, so that a load can broadcast these.
+        mixed = tuple(sorted(columns, key=lambda column: column % 8)) if decoder.nibbles else columns
+        levels, (scale, zero, _) = [span.bare(mixed) for span in spans], spans[0].factors(columns)
         assert scale is not None and zero is not None
         for cell, own, total in zip(cells, factors, totals, strict=True):
-            write(cell, fma(_weighted_sum(levels, own, zero * total), scale, read(cell, VECTOR)))
+            summed = _weighted_sum(levels[1:], own[1:], levels[0] * own[0])
+            summed = fma(zero, total, shuffle(summed, summed, map(mixed.index, columns)))
+            write(cell, fma(summed, scale, read(cell, VECTOR)))
 
 
 def _vectors(rows: list[Row], tile: Tile, tokens: int) -> Iterator[tuple[list[Span], Columns, list[Value]]]:
@@ -87,10 +91,11 @@ def _vectors(rows: list[Row], tile: Tile, tokens: int) -> Iterator[tuple[list[Sp
 
 
 def _spans(rows: list[Row], tile: Tile, rows_ahead: int, keep: bool) -> Iterator[tuple[Value, list[Span]]]:
-    length = rows[0].matrix.decoder.span
+    decoder = rows[0].matrix.decoder
+    length, share_a_line = decoder.span, 8 if decoder.coding.code.kind == "down_rows" else 1
     for index in loop(0, ceil_div(tile.length, length)):
         place = tile.first // length + index
-        for row in rows:
+        for row in rows[::share_a_line]:
             row.prefetch(place, rows_ahead, keep)
         yield index, [row.span(place) for row in rows]
 

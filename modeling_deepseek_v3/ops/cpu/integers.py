@@ -49,12 +49,12 @@ def by_panels(matrix: Matrix, tokens: Tokens[Rounding], tile: Tile, scratch: Val
     panel, turns = _Panel(scratch + _PANEL, decoder, tokens.packing), ceil_div(tokens.count, _TOKENS)
     for top in loop(0, tile.length, BAND):
         band = _Band(matrix, tile.first + top, tile.first + tile.length - 1, scratch)
-        ahead = _Ahead(matrix, tile.first + top + BAND, ceil_div(tokens.width, step) * turns)
+        ahead = _Ahead(matrix, tile.first + top + BAND, ceil_div(tokens.width, step) * (turns + 1))
         for left in loop(0, tokens.width, _DEPTH):
             right = minimum(left + _DEPTH, tokens.width)
             for vector in loop(0, _VECTORS):
                 for column in loop(left, right, decoder.span):
-                    panel.fill(band.span(vector, column // decoder.span), (column - left) // step, vector)
+                    panel.fill(band.span(vector, column // decoder.span), (column - left) // step, vector, ahead)
             for token in loop(0, tokens.count, _TOKENS):
                 for count in cases(minimum(tokens.count - token, _TOKENS), range(1, _TOKENS + 1)):
                     inputs = [
@@ -119,9 +119,11 @@ class _Panel:
     def _step_bytes(self) -> int:
         return (self._quads + 1 + self.decoder.has_offsets) * _LINE
 
-    def fill(self, span: SpanAbreast, first_step: Value, vector: Value) -> None:
+    def fill(self, span: SpanAbreast, first_step: Value, vector: Value, ahead: _Ahead) -> None:
         corner = self.address + first_step * self._step_bytes + vector * VECTOR_BYTES
         for step in range(self.decoder.span // self.rounding.step):
+            if step % _VECTORS == 0:  # so that decoding a panel counts as one turn of tokens
+                ahead.advance()
             for line, value in enumerate(span.step(step, self.rounding.step)):
                 write(corner + (step * self._step_bytes + line * _LINE), value)
 

@@ -18,7 +18,23 @@ from numba.extending import intrinsic
 
 from .. import recording
 from .disk_cache import compile_cached, unique_name
-from .language import F32, I32, I64, Real, Value, align_stack, builder, invoke, item, local, loop, pointer, read, when, write
+from .language import (
+    F32,
+    I32,
+    I64,
+    Real,
+    Value,
+    align_stack,
+    builder,
+    invoke,
+    item,
+    local,
+    loop,
+    pointer,
+    read,
+    when,
+    write,
+)
 from .target import CACHE_LINE
 
 _loaded: list[object] = []  # the code behind each function pointer

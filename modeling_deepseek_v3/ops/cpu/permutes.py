@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from llvmlite import ir
 
-from .language import F32, I8, I16, I32, Value, builder, call, constant, read, shuffle, where
+from .language import F32, I16, I32, Value, builder, call, constant, shuffle, where
 from .target import LANES, VECTOR_BYTES
-from .vectors import VECTOR
+from .vectors import VECTOR, load_bits
 
 
 class Bytes:
-    """So many bytes of memory, none beyond which is read. Loads are remembered, so use it in straight-line code."""
+    """So many bytes of memory, none beyond which is read. Loads are remembered, so use it in straight-line code.
 
-    def __init__(self, address: Value, length: int) -> None:
-        self.address, self._length = address, length
+    If only some are `present`, the others are zeros.
+    """
+
+    def __init__(self, address: Value, length: int, present: Value | None = None) -> None:
+        self.address, self._length, self._present = address, length, present
         self._loaded: dict[tuple[int, int], Value] = {}
 
     def pick(self, starts: Sequence[int], size: int) -> Value:
@@ -35,7 +39,8 @@ class Bytes:
 
     def _load(self, first: int, count: int) -> Value:
         if (first, count) not in self._loaded:
-            self._loaded[first, count] = read(self.address + first, ir.VectorType(I8, count))
+            present = None if self._present is None else self._present - first
+            self._loaded[first, count] = load_bits(torch.uint8, self.address + first, present, count)
         return self._loaded[first, count]
 
 

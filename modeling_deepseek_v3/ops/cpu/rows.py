@@ -84,18 +84,21 @@ class Row:
     lines: dict[int, Value]  # where it begins in each part
 
     def span(self, index: Value) -> Span:
-        """A partial one is decoded from a copy that zeros fill up, so nothing beyond the row is read."""
-        decoder, index = self.matrix.decoder, index + self.matrix.left
-        lengths = {part: decoder.bytes_of(part, decoder.span) for part in self.lines}
-        starts = {part: Variable(line + self.matrix.offset(part, index)) for part, line in self.lines.items()}
-        if decoder.is_ragged:
-            rest = self.matrix.width - index * decoder.span
-            with when(rest < decoder.span):
-                for part in filter(decoder.is_streamed, starts):
-                    copy = local(lengths[part] + VECTOR_BYTES)
-                    fill_up(starts[part], decoder.bytes_of(part, rest), copy, lengths[part])
-                    starts[part].set(copy)
-        return Span(decoder, {part: Bytes(Value(starts[part].llvm), lengths[part]) for part in starts}, self.index)
+        """Zeros fill up a partial one, and nothing beyond the row is read."""
+        decoder, index, parts = self.matrix.decoder, index + self.matrix.left, {}
+        rest = self.matrix.width - index * decoder.span
+        for part, line in self.lines.items():
+            start, length = Variable(line + self.matrix.offset(part, index)), decoder.bytes_of(part, decoder.span)
+            present = decoder.bytes_of(part, rest) if decoder.is_ragged and decoder.is_streamed(part) else None
+            # Masks are faster than a copy. But only AVX-512 has them for bytes, and floats are read by their address.
+            if present is not None and (LANES < 16 or decoder.coding.code.kind == "stored"):
+                with when(rest < decoder.span):
+                    copy = local(length + VECTOR_BYTES)
+                    fill_up(start, present, copy, length)
+                    start.set(copy)
+                present = None
+            parts[part] = Bytes(Value(start.llvm), length, present)
+        return Span(decoder, parts, self.index)
 
     def shares_scales(self, others: Sequence["Row"]) -> Value:
         part = self.matrix.decoder.coding.scales[0].part

@@ -286,4 +286,6 @@ def _round_off(bits: Value, dropped: int) -> Value:
 
 
 def _first(count: Value, lanes: int) -> Value:
-    return constant(I32, range(lanes)) < count.cast("trunc", I32)
+    if LANES < 16:
+        return constant(I32, range(lanes)) < count.cast("trunc", I32)
+    return constant(I8, range(lanes)) < minimum(maximum(count, 0), lanes).cast("trunc", I8)
