@@ -1,57 +1,20 @@
 """One span of several rows, decoded with a row in each lane. So scales are vectors, and no sum runs across lanes."""
 
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import reduce
 from operator import mul
-from typing import NamedTuple
 
 from llvmlite import ir
 
 from ...formats.coding import Number
-from .decoder import Columns, Decoder
-from .dots import PER_LANE, look_up_bytes, needs_sign
+from .digits import digits_of, quads_of, step_of
+from .dots import PER_LANE
 from .language import I8, I32, Value, read, shuffle
+from .permutes import joined
 from .spans import Span
 from .target import LANES, VECTOR_BYTES
 
 _PIECE = 16  # bytes: within so many, every processor shuffles cheaply
-
-
-class Digits(NamedTuple):
-    """A format's levels as bytes: level = (byte - bias) × unit."""
-
-    bias: int
-    unit: float
-    is_signed: bool
-    table: tuple[int, ...] | None  # the byte for each code, or else
-    flipped: int  # the bits in which the two differ
-
-
-@cache
-def digits_of(decoder: Decoder) -> Digits:
-    code, levels = decoder.coding.code, decoder.coding.levels
-    if levels:
-        unit = 1.0 if all(level == int(level) for level in levels) else 0.5
-        table = [int((level - min(levels)) / unit) for level in levels]
-        bias, largest = int(-min(levels) / unit), max(table)
-    else:
-        unit, table, largest = 1.0, [], 2**decoder.code_bits - 1
-        bias = 128 if code.kind == "int8" else code.bias
-    shift = 128 * needs_sign(largest)
-    flipped = shift ^ (128 * (code.kind == "int8"))
-    return Digits(bias - shift, unit, shift > 0, tuple(byte ^ shift for byte in table) or None, flipped)
-
-
-@cache
-def quads_of(decoder: Decoder, step: int) -> list[Columns]:
-    """The span's columns by fours, whose codes lie in one word at the same bits of its bytes. None leaves its step."""
-
-    def place(column: int) -> tuple[int, ...]:
-        lowest = decoder.fields(decoder.coding.code, column)[0]
-        return column // step, lowest.start, lowest.bit // 32, lowest.bit % 8, lowest.bit
-
-    ordered = sorted(range(decoder.span), key=place)
-    return [tuple(ordered[first : first + PER_LANE]) for first in range(0, decoder.span, PER_LANE)]
 
 
 class BytesAbreast:
@@ -83,17 +46,11 @@ class BytesAbreast:
         if first not in self._words:
             loads = [read(address + first, ir.VectorType(I8, self._window)) for address in self._addresses]
             pieces = [shuffle(x, x, (byte % self._window for byte in range(_PIECE))).view(I32, 4) for x in loads]
-            self._words[first] = transposed([joined(pieces[index::4]) for index in range(4)])
+            self._words[first] = _transposed([joined(pieces[index::4]) for index in range(4)])
         return self._words[first]
 
 
-def joined(vectors: list[Value]) -> Value:
-    while len(vectors) > 1:
-        vectors = [shuffle(a, b, range(2 * len(a))) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-    return vectors[0]
-
-
-def transposed(vectors: list[Value]) -> list[Value]:
+def _transposed(vectors: list[Value]) -> list[Value]:
     """Of four vectors, each square of four words by four."""
     for _ in range(2):
         vectors = [_alternate(*vectors[pair : pair + 2], side) for side in (0, 1) for pair in (0, 2)]
@@ -109,15 +66,11 @@ def _alternate(first: Value, second: Value, side: int) -> Value:
 class SpanAbreast(Span):
     """value = (digit - bias) × scale + offset"""
 
-    def step(self, index: int, length: int) -> list[Value]:
-        """So many columns: a vector of bytes for every four, their scale, and their offset if the format has any."""
-        quads = quads_of(self._decoder, length)[index * length // PER_LANE : (index + 1) * length // PER_LANE]
-        return [*map(self._digits, quads), *self._terms(index * length)]
-
-    def _digits(self, quad: Columns) -> Value:
-        digits, bits = digits_of(self._decoder), self._decoder.code_bits
-        codes = self._fields(self._codes(quad), 1) & (2**bits - 1)
-        return look_up_bytes(digits.table, codes) if digits.table else codes ^ digits.flipped
+    def step(self, index: int) -> list[Value]:
+        """A vector of digits for every four of its columns, their scale, and their offset if the format has any."""
+        length = step_of(self._decoder)
+        quads = quads_of(self._decoder)[index * length // PER_LANE : (index + 1) * length // PER_LANE]
+        return [*map(self.digits, quads), *self._terms(index * length)]
 
     def _terms(self, column: int) -> list[Value]:
         coding = self._coding

@@ -5,14 +5,16 @@ Lanes run along the inner axis of both operands, so neither is ever transposed.
 
 import torch
 
-from .decoder import Decoder
 from .language import Value, Variable, cases, ceil_div, loop, minimum, read, when, where, write
 from .packing import Packing, Tokens
+from .rounding import StreamRounding
 from .rows import Matrix, Row
 from .spans import Span
 from .target import REGISTERS, VECTOR_BYTES
 from .tiles import Tile
 from .vectors import VECTOR, filled, fma, multiply_add, totals
+
+Form = Packing | StreamRounding
 
 _CACHED_INPUT_BYTES = 2**15
 _PREFETCH_BYTES = 8192  # in flight over all the streams
@@ -21,7 +23,7 @@ _PANEL_ROWS, _PANEL_TOKENS = REGISTERS // 4, 3
 SCRATCH_BYTES = _PANEL_ROWS * 4096
 
 
-def stream(matrix: Matrix, tokens: Tokens[Packing], count: int, tile: Tile, carried: Value) -> None:
+def stream(matrix: Matrix, tokens: Tokens[Form], count: int, tile: Tile, carried: Value) -> None:
     """For a few tokens, weights are decoded in registers as they stream in. Each token gets the same bits.
 
     A core draws more from memory on several streams than on one, so the rows that go together lie far apart. Long rows
@@ -59,29 +61,28 @@ def _pass_depth(spans: Value, most: int) -> Value:
 
 
 def _add_spans(
-    rows: list[Row], span: Value, ahead: Value, tokens: Tokens[Packing], inputs: list[Value], sums: list[list[Variable]]
+    rows: list[Row], span: Value, ahead: Value, tokens: Tokens[Form], inputs: list[Value], sums: list[list[Variable]]
 ) -> None:
     packing, decoder = tokens.packing, rows[0].matrix.decoder
     together = 2 if 1 < len(inputs) <= REGISTERS // 4 else 1  # rows that share each load of x
     activations = [x + span * packing.span_bytes for x in inputs]
-    group_sums = [x + packing.spans(tokens.width) * packing.span_bytes + span * packing.sums_bytes for x in inputs]
+    group_sums = [packing.sums(x, span, tokens.width) for x in inputs]
     for some in (slice(first, first + together) for first in range(0, len(rows), together)):
         for row in rows[some]:
             row.prefetch(span + ahead, 0, keep=False)
         spans, own_sums = [row.span(span) for row in rows[some]], [own[some] for own in sums]
-        _add_levels(decoder, spans, packing.operand, activations, own_sums)
+        _add_levels(spans, packing, activations, own_sums)
         if decoder.has_offsets:
             _add_offsets(spans, group_sums, own_sums)
 
 
-def _add_levels(
-    decoder: Decoder, spans: list[Span], operand: torch.dtype, inputs: list[Value], sums: list[list[Variable]]
-) -> None:
+def _add_levels(spans: list[Span], form: Form, inputs: list[Value], sums: list[list[Variable]]) -> None:
     """A run is summed apart and then scaled, which also keeps its additions from waiting on earlier runs'."""
     # As many weights as registers hold beside the sums. With many tokens, long chains of additions stall Zen 5.
-    step, offset = 4 if operand == torch.bfloat16 and len(inputs) <= 4 else 2, 0
-    for run in decoder.order(operand):
-        parts = [[filled(0) for _ in spans] for _ in inputs]
+    operand = form.operand
+    step, offset = 4 if operand != torch.float32 and len(inputs) <= 4 else 2, 0
+    for number, run in enumerate(form.runs):
+        parts = [[form.start(x, number)] * len(spans) for x in inputs]
         scales = [span.scales(run[0], operand) for span in spans]
         for first in range(0, len(run), step):
             decoded = [[span.levels(columns, operand) for columns in run[first : first + step]] for span in spans]
@@ -89,9 +90,10 @@ def _add_levels(
                 for row, (vectors, scale) in enumerate(zip(decoded, scales, strict=True)):
                     for index, vector in enumerate(vectors, first):
                         activation = read(x + (offset + index * VECTOR_BYTES), VECTOR)
-                        own_parts[row] = multiply_add(operand, vector, activation, own_parts[row])
+                        own_parts[row] = form.multiply_add(vector, activation, own_parts[row])
                     if first + step >= len(run):
-                        own_sums[row].set(fma(own_parts[row], filled(1) if scale is None else scale, own_sums[row]))
+                        factors = form.factors(x, number, own_parts[row], filled(1) if scale is None else scale)
+                        own_sums[row].set(fma(*factors, own_sums[row]))
         offset += len(run) * VECTOR_BYTES
 
 
@@ -111,7 +113,7 @@ def by_panels(matrix: Matrix, tokens: Tokens[Packing], tile: Tile, panel: Value)
         for top in loop(0, tile.length, _PANEL_ROWS):
             for row in loop(0, _PANEL_ROWS):
                 line = matrix.row(tile.first + minimum(top + row, tile.length - 1))
-                _decode_row(line, left, right, operand, panel + row * VECTOR_BYTES)
+                _decode_row(line, left, right, tokens.packing, panel + row * VECTOR_BYTES)
             for token in loop(0, tokens.count, _PANEL_TOKENS):
                 for count in cases(minimum(tokens.count - token, _PANEL_TOKENS), range(1, _PANEL_TOKENS + 1)):
                     inputs = [tokens.row(token + index) + left * size for index in range(count)]
@@ -119,9 +121,9 @@ def by_panels(matrix: Matrix, tokens: Tokens[Packing], tile: Tile, panel: Value)
                     _multiply_panel(panel, inputs, (right - left) * size, operand, results, adds=left > 0)
 
 
-def _decode_row(row: Row, left: Value, right: Value, operand: torch.dtype, target: Value) -> None:
+def _decode_row(row: Row, left: Value, right: Value, packing: Packing, target: Value) -> None:
     """The panel interleaves its rows vector by vector, so that it is read in address order."""
-    vectors = [columns for run in row.matrix.decoder.order(operand) for columns in run]
+    operand, vectors = packing.operand, [columns for run in packing.runs for columns in run]
     for index in loop(left, right):
         row.prefetch(index, _PANEL_ROWS, keep=True)
         span, start = row.span(index), target + (index - left) * (len(vectors) * VECTOR_BYTES * _PANEL_ROWS)

@@ -111,8 +111,8 @@ class Decoder:
             index += self.nibbles[index % 8] - index % 8
         return [Field(block + bits.start, _bit_of(bits, index), bits.width) for bits in number.pieces]
 
-    def order(self, operand: torch.dtype) -> list[list[Columns]]:
-        """The columns of each vector of `operand`, in runs of vectors whose lanes have the same scales.
+    def order(self, operand: torch.dtype, group: int) -> list[list[Columns]]:
+        """The columns of each vector of `operand`, in runs of vectors whose lanes lie in the same groups.
 
         Small codes stay in the element of the register that they were loaded into, so that a vector costs one shift.
         """
@@ -129,7 +129,7 @@ class Decoder:
         ordered, count = sorted(columns, key=places.__getitem__), VECTOR_BYTES // size
         runs: dict[Columns, list[Columns]] = {}
         for vector in (tuple(ordered[first : first + count]) for first in range(0, self.span, count)):
-            groups = tuple(column // self.group for column in vector) if self.group > 1 else ()
+            groups = tuple(column // group for column in vector) if group > 1 else ()
             runs.setdefault(groups, []).append(vector)
         return list(runs.values())
 

@@ -5,8 +5,9 @@ A band of rows is decoded to bytes once for all its tokens, a panel at a time, w
 
 from dataclasses import dataclass
 
-from .abreast import BytesAbreast, SpanAbreast, digits_of
+from .abreast import BytesAbreast, SpanAbreast
 from .decoder import LEAST_SPAN, MOST_PARTS, Decoder
+from .digits import digits_of
 from .dots import BYTES, PER_LANE, WORDS, add_dots
 from .language import (
     F32,
@@ -26,7 +27,7 @@ from .language import (
     write,
 )
 from .packing import Tokens
-from .rounding import SCALES, STARTS, SUMS, Rounding
+from .rounding import PanelRounding
 from .rows import Matrix, fill_up
 from .target import CACHE_LINE, LANES, REGISTERS, VECTOR_BYTES
 from .tiles import Tile
@@ -44,22 +45,23 @@ _PANEL = _COPIES + MOST_PARTS * LANES * _COPY_BYTES
 SCRATCH_BYTES = _PANEL + _DEPTH // 16 * (16 // PER_LANE + 2) * _LINE
 
 
-def by_panels(matrix: Matrix, tokens: Tokens[Rounding], tile: Tile, scratch: Value) -> None:
+def by_panels(matrix: Matrix, tokens: Tokens[PanelRounding], tile: Tile, scratch: Value) -> None:
     decoder, step = matrix.decoder, tokens.packing.step
     panel, turns = _Panel(scratch + _PANEL, decoder, tokens.packing), ceil_div(tokens.count, _TOKENS)
     for top in loop(0, tile.length, BAND):
         band = _Band(matrix, tile.first + top, tile.first + tile.length - 1, scratch)
         ahead = _Ahead(matrix, tile.first + top + BAND, ceil_div(tokens.width, step) * (turns + 1))
         for left in loop(0, tokens.width, _DEPTH):
-            right = minimum(left + _DEPTH, tokens.width)
+            right, skipped = (
+                minimum(left + _DEPTH, tokens.width),
+                tokens.packing.spans(left) * tokens.packing.span_bytes,
+            )
             for vector in loop(0, _VECTORS):
                 for column in loop(left, right, decoder.span):
                     panel.fill(band.span(vector, column // decoder.span), (column - left) // step, vector, ahead)
             for token in loop(0, tokens.count, _TOKENS):
                 for count in cases(minimum(tokens.count - token, _TOKENS), range(1, _TOKENS + 1)):
-                    inputs = [
-                        tokens.packing.run(tokens.row(token + index), left // LEAST_SPAN) for index in range(count)
-                    ]
+                    inputs = [tokens.row(token + index) + skipped for index in range(count)]
                     results = [tile.line(token + index) + top * 4 for index in range(count)]
                     panel.multiply(inputs, ceil_div(right - left, step), results, left > 0, ahead)
 
@@ -109,7 +111,7 @@ class _Panel:
 
     address: Value
     decoder: Decoder
-    rounding: Rounding
+    rounding: PanelRounding
 
     @property
     def _quads(self) -> int:
@@ -124,35 +126,35 @@ class _Panel:
         for step in range(self.decoder.span // self.rounding.step):
             if step % _VECTORS == 0:  # so that decoding a panel counts as one turn of tokens
                 ahead.advance()
-            for line, value in enumerate(span.step(step, self.rounding.step)):
+            for line, value in enumerate(span.step(step)):
                 write(corner + (step * self._step_bytes + line * _LINE), value)
 
     def multiply(self, inputs: list[Value], steps: Value, results: list[Value], adds: Value, ahead: _Ahead) -> None:
         sums = [[Variable(where(adds, read(line + place, VECTOR), 0.0)) for place in _PLACES] for line in results]
         for step in loop(0, steps):
             ahead.advance()
-            runs = [self.rounding.run(x, step // self.rounding.steps) for x in inputs]
-            self._add_step(self.address + step * self._step_bytes, runs, step % self.rounding.steps, sums)
+            spans = [x + step // self.rounding.steps * self.rounding.span_bytes for x in inputs]
+            self._add_step(self.address + step * self._step_bytes, spans, step % self.rounding.steps, sums)
         for line, own in zip(results, sums, strict=True):
             for place, running in zip(_PLACES, own, strict=True):
                 write(line + place, running)
 
-    def _add_step(self, weights: Value, runs: list[Value], step: Value, sums: list[list[Variable]]) -> None:
+    def _add_step(self, weights: Value, spans: list[Value], step: Value, sums: list[list[Variable]]) -> None:
         rounding, is_signed = self.rounding, digits_of(self.decoder).is_signed
 
-        def number(run: Value, array: int) -> Value:
-            return spread(read(rounding.number(run, array, step), I32 if array == STARTS else F32))
+        def number(span: Value, array: int) -> Value:
+            return spread(read(rounding.number(span, array, step), I32 if array == rounding.STARTS else F32))
 
-        dots = [[number(run, STARTS) if rounding.bias else Value(WORDS(None))] * _VECTORS for run in runs]
+        dots = [[number(span, rounding.STARTS) if rounding.bias else Value(WORDS(None))] * _VECTORS for span in spans]
         for quad in range(self._quads):
-            words = [spread(read(run + step * rounding.step + quad * PER_LANE, I32)) for run in runs]
+            words = [spread(read(span + step * rounding.step + quad * PER_LANE, I32)) for span in spans]
             for vector, place in enumerate(_PLACES):
                 codes = read(weights + (quad * _LINE + place), BYTES)
                 for own, word in zip(dots, words, strict=True):
                     own[vector] = add_dots(own[vector], codes, word.view(I8, VECTOR_BYTES), is_signed)
-        for run, own_dots, own_sums in zip(runs, dots, sums, strict=True):
+        for span, own_dots, own_sums in zip(spans, dots, sums, strict=True):
             for place, dot, running in zip(_PLACES, own_dots, own_sums, strict=True):
                 scales = weights + (self._quads * _LINE + place)
-                running.set(fma(dot.cast("sitofp", F32), read(scales, VECTOR) * number(run, SCALES), running))
+                running.set(fma(dot.cast("sitofp", F32), read(scales, VECTOR) * number(span, rounding.SCALES), running))
                 if self.decoder.has_offsets:
-                    running.set(fma(read(scales + _LINE, VECTOR), number(run, SUMS), running))
+                    running.set(fma(read(scales + _LINE, VECTOR), number(span, rounding.SUMS), running))

@@ -1,7 +1,8 @@
 """Activations as the product loops read them: once for all the rows of a matrix, in the order its codes come out."""
 
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
+from itertools import chain
 from operator import add
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,7 +13,7 @@ from .language import Integer, Value, ceil_div, item, loop, minimum, round_up, w
 from .launch import Kernel, reserve
 from .permutes import Bytes, padded
 from .target import CACHE_LINE, LANES, VECTOR_BYTES
-from .vectors import clear, copy, load, totals
+from .vectors import clear, copy, filled, load, multiply_add, totals
 
 _ROWS_PER_TASK = 32
 
@@ -33,8 +34,12 @@ class Packing:
     """A packed row is whole spans, filled up with zeros, and then the FP32 sums of each span's groups, if any."""
 
     operand: torch.dtype
-    order: Columns  # of a span
+    runs: tuple[tuple[Columns, ...], ...]  # of a span, as `Decoder.order` gives them
     group: int  # 0 for no sums
+
+    @cached_property
+    def order(self) -> Columns:
+        return tuple(chain(*chain(*self.runs)))
 
     @property
     def span_bytes(self) -> int:
@@ -46,6 +51,20 @@ class Packing:
 
     def spans(self, width: Any) -> Any:
         return ceil_div(width, len(self.order))
+
+    def sums(self, row: Value, span: Value, width: Value) -> Value:
+        return row + self.spans(width) * self.span_bytes + span * self.sums_bytes
+
+    def start(self, span: Value, run: int) -> Value:
+        """What a run's total begins as."""
+        return filled(0)
+
+    def multiply_add(self, levels: Value, activations: Value, total: Value) -> Value:
+        return multiply_add(self.operand, levels, activations, total)
+
+    def factors(self, span: Value, run: int, total: Value, scales: Value) -> tuple[Value, Value]:
+        """Two vectors whose product is what a run adds."""
+        return total, scales
 
     def apply(self, x: Rows, width: int, purpose: str) -> tuple[int, int]:
         """The address and the stride of the packed rows, in the memory for that purpose."""
@@ -63,9 +82,9 @@ def packing_for(decoder: Decoder, dtype: torch.dtype, is_across: bool) -> Packin
     """Equal packings are one object. A sum across a matrix's rows takes its activations as they are."""
     operand = decoder.operand(dtype)
     if is_across:
-        return _packing(operand, tuple(range(LEAST_SPAN)), 0)
-    order = tuple(column for run in decoder.order(operand) for vector in run for column in vector)
-    return _packing(operand, order, decoder.group if decoder.has_offsets else 0)
+        return _packing(operand, ((tuple(range(LEAST_SPAN)),),), 0)
+    runs = tuple(map(tuple, decoder.order(operand, decoder.group)))
+    return _packing(operand, runs, decoder.group if decoder.has_offsets else 0)
 
 
 @dataclass(frozen=True)
@@ -96,7 +115,7 @@ def _pack(
         copy(dtype, x + row * x_stride, packing.operand, target, width)
         for span in loop(0, spans):
             if packing.group:
-                write(target + spans * size + span * packing.sums_bytes, _group_sums(packing, target + span * size))
+                write(packing.sums(target, span, width), _group_sums(packing, target + span * size))
             if list(packing.order) != sorted(packing.order):
                 _reorder(packing, target + span * size)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from .language import F32, I16, I32, Value, builder, call, constant, shuffle, where
+from .language import F32, I8, I16, I32, Value, builder, call, constant, shuffle, where
 from .target import LANES, VECTOR_BYTES
 from .vectors import VECTOR, load_bits
 
@@ -45,8 +45,11 @@ class Bytes:
 
 
 def shift_right(vector: Value, distances: Sequence[int]) -> Value:
-    """Each lane by its own distance, which may be negative. Too few distances repeat."""
+    """Each lane by its own distance, which may be negative. Too few distances repeat. Any bits may move in."""
     element, distances = vector.llvm.type.element, list(distances) * (len(vector) // len(distances))
+    if element == I8 and distances == [distance for distance in distances[::4] for _ in range(4)]:
+        words = vector.view(I32, len(vector) // 4)  # x86 shifts no bytes
+        return shift_right(words, distances[::4]).view(I8, len(vector))
     if max(distances) > 0:
         vector = vector >> constant(element, [max(distance, 0) for distance in distances])
     if min(distances) < 0:
@@ -63,6 +66,13 @@ def merge_bits(low: Value, high: Value, count: int) -> Value:
     operands = [vector.view(I32, LANES) for vector in (mask, low, high)]  # LLVM would make two instructions of it
     merged = call("llvm.x86.avx512.pternlog.d.512", operands[0].llvm.type, *operands, Value(I32(0xCA)))
     return merged.view(kind.element, kind.count)
+
+
+def joined(vectors: list[Value]) -> Value:
+    """End to end."""
+    while len(vectors) > 1:
+        vectors = [shuffle(a, b, range(2 * len(a))) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
 
 
 def padded(vector: Value) -> Value:

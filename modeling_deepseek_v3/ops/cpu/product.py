@@ -14,7 +14,7 @@ from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum
 from .launch import Kernel, Routine, address_of, reserve
 from .matrices import Entry, Table
 from .packing import Packing, Rows, Tokens, packing_for
-from .rounding import Rounding, rounding_for
+from .rounding import PanelRounding, Rounding, rounding_for
 from .rows import Matrix
 from .target import HAS_BYTE_DOTS, LANES
 from .tiles import (
@@ -33,7 +33,6 @@ from .vectors import LOG2_E, VECTOR, clear, copy, dot, exp2, fma, load, spread, 
 _SCRATCH_BYTES = max(along.SCRATCH_BYTES, across.SCRATCH_BYTES, integers.SCRATCH_BYTES)
 # For each decoder: the address and the stride of its packed activations, and its loop for each count of tokens.
 _KIND = struct.Struct(f"{2 + MANY_TOKENS}q")
-MOST_EXACT_TOKENS = 4  # for each matrix, on average
 _TASKS_PER_THREAD = 2
 _LEAST_TASK_WORK = 2**17  # multiplications that are worth waking a thread for
 
@@ -54,8 +53,14 @@ def multiply(
     if not groups.sizes:
         return
     rows, width, decoders, entries, adapter, rank, *_ = table
-    rounded = _rounded_for(x, table, groups)
-    kinds, sides = _prepare(x, table, groups.sizes, rounded), 2 if finish is Finish.SWIGLU else 1
+    rounds = (
+        table.may_round_input
+        and any(decoder.is_integer for decoder in decoders)
+        and HAS_BYTE_DOTS
+        and x.dtype != torch.float32
+    )
+    sizes = _sizes_for_rounding(groups) if rounds else groups.sizes
+    kinds, sides = _prepare(x, table, sizes, rounds), 2 if finish is Finish.SWIGLU else 1
     address, shrunk, threads = address_of(entries), 0, torch.get_num_threads()
     if adapter is not None:
         shrunk = reserve("shrunk", groups.pairs * sides * rank * 4)
@@ -72,9 +77,10 @@ def multiply(
     wanted = min(threads * _TASKS_PER_THREAD, ceil_div(work, _LEAST_TASK_WORK))
     spans_across = [decoder.span for decoder in decoders if table.sums_across(decoder)]
     chunk = round_up(
-        ceil_div(rows, ceil_div(wanted, strands)), max(spans_across, default=integers.BAND if rounded else LANES)
+        ceil_div(rows, ceil_div(wanted, strands)),
+        max(spans_across, default=integers.BAND if rounds and MANY_TOKENS in sizes else LANES),
     )
-    most_tokens = TILE_TOKENS if MANY_TOKENS in groups.sizes else max(groups.sizes)
+    most_tokens = TILE_TOKENS if MANY_TOKENS in sizes else max(sizes)
     _multiply(
         strands * ceil_div(rows, chunk), _SCRATCH_BYTES + 2 * TILE_BYTES, address, address_of(kinds), rows, width,
         chunk, most_tokens, OUTPUTS_ACROSS if spans_across else OUTPUTS_ALONG, groups_per_task, groups.spans,
@@ -83,46 +89,35 @@ def multiply(
     )  # fmt: skip
 
 
-def _prepare(x: Rows, table: Table, sizes: frozenset[int], rounded: list[Decoder]) -> bytes:
+def _prepare(x: Rows, table: Table, sizes: frozenset[int], may_round: bool) -> bytes:
     """Pack or round `x` once for each order that the table's decoders want."""
     packed: dict[Packing | Rounding, tuple[int, int]] = {}
     kinds = b""
     for decoder in table.decoders:
-        form, loops = (
-            _integer_loops(decoder)
-            if decoder in rounded
-            else _loops(decoder, x.dtype, table.sums_across(decoder), sizes)
-        )
+        form, loops = _loops(decoder, x.dtype, table.sums_across(decoder), sizes, may_round)
         if form not in packed:
             packed[form] = form.apply(x, table.inputs, f"packed {len(packed)}")
         kinds += _KIND.pack(*packed[form], *loops)
     return kinds
 
 
-def _rounded_for(x: Rows, table: Table, groups: Groups) -> list[Decoder]:
-    """With few tokens a product waits for memory, and rounding them would gain nothing."""
-    is_worth_it = groups.pairs > MOST_EXACT_TOKENS * groups.length and HAS_BYTE_DOTS
-    if not (is_worth_it and table.may_round_input and x.dtype != torch.float32):
-        return []
-    return [decoder for decoder in table.decoders if decoder.is_integer and not table.sums_across(decoder)]
+def _sizes_for_rounding(groups: Groups) -> frozenset[int]:
+    """The loops for few and for many tokens read other layouts, so all groups take the one that suits most."""
+    if groups.pairs > int(__import__("os").environ.get("FT", FEW_TOKENS)) * groups.length:
+        return frozenset({MANY_TOKENS})
+    return frozenset(range(1, MANY_TOKENS)) if MANY_TOKENS in groups.sizes else groups.sizes
 
 
 @cache
-def _loops(decoder: Decoder, dtype: torch.dtype, is_across: bool, sizes: frozenset[int]) -> tuple[Packing, list[int]]:
-    """Only the loops that may run are compiled."""
-    packing = packing_for(decoder, dtype, is_across)
-    return packing, [
-        _make_tile.address(decoder=decoder, form=packing, is_across=is_across, size=size) if size in sizes else 0
-        for size in range(1, MANY_TOKENS + 1)
-    ]
-
-
-@cache
-def _integer_loops(decoder: Decoder) -> tuple[Rounding, list[int]]:
-    rounding = rounding_for(decoder)
-    return rounding, [
-        _make_tile.address(decoder=decoder, form=rounding, is_across=False, size=MANY_TOKENS)
-    ] * MANY_TOKENS
+def _loops(
+    decoder: Decoder, dtype: torch.dtype, is_across: bool, sizes: frozenset[int], may_round: bool
+) -> tuple[Packing | Rounding, list[int]]:
+    """Only the loops that may run are compiled. That for many tokens also takes the counts that have none."""
+    form: Packing | Rounding = packing_for(decoder, dtype, is_across)
+    if may_round and decoder.is_integer and not is_across:
+        form = rounding_for(decoder, by_panels=MANY_TOKENS in sizes)
+    made = {size: _make_tile.address(decoder=decoder, form=form, is_across=is_across, size=size) for size in sizes}
+    return form, [made.get(size, made.get(MANY_TOKENS, 0)) for size in range(1, MANY_TOKENS + 1)]
 
 
 @Routine
@@ -131,7 +126,7 @@ def _make_tile(
     tile_stride: Value, first: Value, length: Value, scratch: Value,
     *, decoder: Decoder, form: Packing | Rounding, is_across: bool, size: int,
 ) -> None:  # fmt: skip
-    loops: Any = integers if isinstance(form, Rounding) else across if is_across else along
+    loops: Any = integers if isinstance(form, PanelRounding) else across if is_across else along
     operands = Matrix.at(decoder, matrix), Tokens(form, width, packed, stride, sources, count)
     if size == MANY_TOKENS:
         loops.by_panels(*operands, Tile(address, tile_stride, first, length), scratch)

@@ -1,69 +1,155 @@
-"""Activations as bytes, with a scale for each block of 32."""
+"""Activations as bytes, with a scale for each block of 32, in the layouts that the two product loops read."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache, reduce
+from itertools import chain
 from operator import add
 from typing import Any
 
 import torch
 
-from .abreast import digits_of, joined, quads_of
 from .decoder import LEAST_SPAN, Columns, Decoder
-from .language import F32, I8, I32, Value, call, ceil_div, loop, maximum, minimum, shuffle, when, where, write
+from .digits import BLOCK, digits_of, quads_of, runs_of, step_of
+from .dots import PER_LANE, WORDS, add_dots
+from .language import (
+    F32,
+    I8,
+    I32,
+    Value,
+    call,
+    ceil_div,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    read,
+    round_up,
+    shuffle,
+    when,
+    where,
+    write,
+)
 from .launch import Kernel, reserve
 from .packing import Rows
-from .target import LANES
-from .vectors import VECTOR, clear, copy, load, spread, totals
+from .permutes import joined, padded
+from .target import CACHE_LINE, LANES, VECTOR_BYTES
+from .vectors import VECTOR, clear, copy, load, totals
 
-BLOCK = 32
 _ROWS_PER_TASK = 16
-_LEAST_LARGEST = 1e-30  # keeps the scale's inverse finite
+_LEAST_LARGEST = 1e-30  # keeps a scale's inverse finite
 
 
 @dataclass(frozen=True, eq=False)
-class Rounding:
-    """A rounded row is runs of 128 columns. Each has its bytes, and then three arrays with an entry for each step.
+class Rounding(ABC):
+    """A rounded row is whole spans, filled up with zeros. Each has its bytes in `order`, and then other numbers."""
 
-    They hold its scale, the sum of its bytes times minus the format's `bias`, and the sum of its values.
-    """
-
-    order: Columns  # of a run
-    step: int  # so many columns have one scale, both in the weights and here
-    bias: int
+    order: Columns
+    bias: int  # of the weights' digits. A product starts at minus this times the sum of its activations' bytes.
 
     @property
-    def steps(self) -> int:
-        return LEAST_SPAN // self.step
+    @abstractmethod
+    def span_bytes(self) -> int: ...
 
-    @property
-    def run_bytes(self) -> int:
-        return LEAST_SPAN + 3 * 4 * self.steps
+    @abstractmethod
+    def write_numbers(self, span: Value, codes: list[Value], scales: Value) -> None:
+        """From the activations as integers, in their own order, and their blocks' scales."""
 
-    def run(self, row: Value, index: Value) -> Value:
-        return row + index * self.run_bytes
-
-    def number(self, run: Value, array: int, step: Any) -> Value:
-        return run + LEAST_SPAN + (array * self.steps + step) * 4
+    def spans(self, width: Any) -> Any:
+        return ceil_div(width, len(self.order))
 
     def apply(self, x: Rows, width: int, purpose: str) -> tuple[int, int]:
         """The address and the stride of the rounded rows, in the memory for that purpose."""
-        stride = ceil_div(width, LEAST_SPAN) * self.run_bytes
-        rounded, tasks = reserve(purpose, x.length * stride), ceil_div(x.length, _ROWS_PER_TASK)
-        _round(
-            tasks, LEAST_SPAN * 4, x.address, x.stride, x.length, width, rounded, stride, dtype=x.dtype, rounding=self
-        )
+        stride, tasks = self.spans(width) * self.span_bytes + CACHE_LINE, ceil_div(x.length, _ROWS_PER_TASK)
+        rounded, scratch = reserve(purpose, x.length * stride), 4 * len(self.order)
+        _round(tasks, scratch, x.address, x.stride, x.length, width, rounded, stride, dtype=x.dtype, rounding=self)
         return rounded, stride
 
 
-SCALES, STARTS, SUMS = range(3)
-_rounding = cache(Rounding)
+@dataclass(frozen=True, eq=False)
+class PanelRounding(Rounding):
+    """Three arrays follow the bytes, with an entry for each step: its scale, its start, and the sum of its values."""
+
+    step: int
+
+    SCALES, STARTS, SUMS = range(3)
+
+    @property
+    def steps(self) -> int:
+        return len(self.order) // self.step
+
+    @property
+    def span_bytes(self) -> int:
+        return len(self.order) + 3 * 4 * self.steps
+
+    def number(self, span: Value, array: int, step: Any) -> Value:
+        return span + len(self.order) + (array * self.steps + step) * 4
+
+    def write_numbers(self, span: Value, codes: list[Value], scales: Value) -> None:
+        sums, scales = _by_step(codes, scales, self.step)
+        write(self.number(span, self.SCALES, 0), scales)
+        write(self.number(span, self.STARTS, 0), sums * -self.bias)
+        write(self.number(span, self.SUMS, 0), sums.cast("sitofp", F32) * scales)
 
 
-def rounding_for(decoder: Decoder) -> Rounding:
+@dataclass(frozen=True, eq=False)
+class StreamRounding(Rounding):
+    """For each run follow its lanes' scales and starts, and then the sums of the groups' values, if any.
+
+    It has the methods of `Packing`.
+    """
+
+    runs: tuple[tuple[Columns, ...], ...]
+    group: int  # 0 for no sums
+    is_signed: bool  # the weights' digits
+
+    operand = torch.int8
+
+    @property
+    def span_bytes(self) -> int:
+        return self._place(len(self.runs)) + (4 * round_up(len(self.order) // self.group, LANES) if self.group else 0)
+
+    def sums(self, row: Value, span: Value, width: Value) -> Value:
+        return row + span * self.span_bytes + self._place(len(self.runs))
+
+    def start(self, span: Value, run: int) -> Value:
+        return read(span + self._place(run) + VECTOR_BYTES, WORDS) if self.bias else Value(WORDS(None))
+
+    def multiply_add(self, levels: Value, activations: Value, total: Value) -> Value:
+        return add_dots(total, levels, activations.view(I8, VECTOR_BYTES), self.is_signed)
+
+    def factors(self, span: Value, run: int, total: Value, scales: Value) -> tuple[Value, Value]:
+        return total.cast("sitofp", F32), scales * read(span + self._place(run), VECTOR)
+
+    def write_numbers(self, span: Value, codes: list[Value], scales: Value) -> None:
+        ones, places = constant(I8, [1] * VECTOR_BYTES), iter(range(0, len(self.order), VECTOR_BYTES))
+        for index, run in enumerate(self.runs):
+            write(span + self._place(index), shuffle(scales, scales, (first // BLOCK for first in run[0][::PER_LANE])))
+            if self.bias:
+                sums = Value(WORDS(None))
+                for _ in run:
+                    sums = self.multiply_add(ones, read(span + next(places), VECTOR), sums)
+                write(span + self._place(index) + VECTOR_BYTES, sums * -self.bias)
+        if self.group:
+            sums, scales = _by_step(codes, scales, step := min(self.group, BLOCK))
+            values, count = sums.cast("sitofp", F32) * scales, self.group // step
+            parts = [shuffle(values, values, range(first, len(values), count)) for first in range(count)]
+            write(span + self._place(len(self.runs)), padded(reduce(add, parts)))
+
+    def _place(self, run: int) -> int:
+        return len(self.order) + run * (2 if self.bias else 1) * VECTOR_BYTES
+
+
+_for_panels, _for_streams = cache(PanelRounding), cache(StreamRounding)
+
+
+def rounding_for(decoder: Decoder, by_panels: bool) -> Rounding:
     """Equal ones are one object."""
-    step = min(decoder.group, BLOCK)
-    order = [column for quad in quads_of(decoder, step) for column in quad]
-    return _rounding(tuple(order[:LEAST_SPAN]), step, digits_of(decoder).bias)
+    digits = digits_of(decoder)
+    if by_panels:
+        return _for_panels(tuple(chain(*quads_of(decoder)))[:LEAST_SPAN], digits.bias, step_of(decoder))
+    runs, group = tuple(map(tuple, runs_of(decoder))), decoder.group if decoder.has_offsets else 0
+    return _for_streams(tuple(chain(*chain(*runs))), digits.bias, runs, group, digits.is_signed)
 
 
 @Kernel
@@ -71,35 +157,36 @@ def _round(
     task: Value, scratch: Value, x: Value, x_stride: Value, count: Value, width: Value, rounded: Value, stride: Value,
     *, dtype: torch.dtype, rounding: Rounding,
 ) -> None:  # fmt: skip
+    length = len(rounding.order)
     for row in loop(task * _ROWS_PER_TASK, minimum((task + 1) * _ROWS_PER_TASK, count)):
-        for run in loop(0, ceil_div(width, LEAST_SPAN)):
-            source, rest = x + row * x_stride + run * (LEAST_SPAN * dtype.itemsize), width - run * LEAST_SPAN
-            with when(rest < LEAST_SPAN):
-                clear(scratch, LEAST_SPAN)
+        for span in loop(0, rounding.spans(width)):
+            source, rest = x + row * x_stride + span * (length * dtype.itemsize), width - span * length
+            with when(rest < length):
+                clear(scratch, length)
                 copy(dtype, source, dtype, scratch, rest)
-            source = where(rest < LEAST_SPAN, scratch, source)
-            values = [load(dtype, source + first * dtype.itemsize) for first in range(0, LEAST_SPAN, LANES)]
-            _round_run(values, rounding, rounding.run(rounded + row * stride, run))
+            source, target = where(rest < length, scratch, source), rounded + row * stride + span * rounding.span_bytes
+            codes, scales = _to_integers([load(dtype, source + at * dtype.itemsize) for at in range(0, length, LANES)])
+            whole = joined([code.cast("trunc", I8) for code in codes])
+            write(target, shuffle(whole, whole, rounding.order))
+            rounding.write_numbers(target, codes, scales)
 
 
-def _round_run(values: list[Value], rounding: Rounding, target: Value) -> None:
+def _to_integers(values: list[Value]) -> tuple[list[Value], Value]:
+    """A block's largest magnitude becomes 127. One that is not finite spreads through its scale."""
     sizes = [value.view(I32) & 0x7FFFFFFF for value in values]  # as integers, where NaN is the largest
     largest = totals([reduce(maximum, block) for block in _batched(sizes, BLOCK)], maximum).view(F32)
     largest = maximum(largest, _LEAST_LARGEST)
     gains, codes = 127.0 / largest, []
     for index, value in enumerate(values):
-        nearest = call(f"llvm.rint.v{LANES}f32", VECTOR, value * spread(gains.lane(index * LANES // BLOCK)))
+        nearest = call(f"llvm.rint.v{LANES}f32", VECTOR, value * gains.lane(index * LANES // BLOCK))
         codes.append(where(nearest.equals(nearest), nearest, 0.0).cast("fptosi", I32))
-    sums = totals([reduce(add, step) for step in _batched(codes, rounding.step)])
-    scales = shuffle(largest, largest, (first // BLOCK for first in range(0, LEAST_SPAN, rounding.step))) * (1 / 127)
-    for array, numbers in {
-        SCALES: scales,
-        STARTS: sums * -rounding.bias,
-        SUMS: sums.cast("sitofp", F32) * scales,
-    }.items():
-        write(rounding.number(target, array, 0), numbers)
-    whole = joined([code.cast("trunc", I8) for code in codes])
-    write(target, shuffle(whole, whole, rounding.order))
+    return codes, largest * (1 / 127)
+
+
+def _by_step(codes: list[Value], scales: Value, step: int) -> tuple[Value, Value]:
+    """The sum of each step's integers, and its scale."""
+    sums = totals([reduce(add, own) for own in _batched(codes, step)])
+    return sums, shuffle(scales, scales, (index * step // BLOCK for index in range(len(sums))))
 
 
 def _batched(vectors: list[Value], columns: int) -> list[list[Value]]:

@@ -9,6 +9,8 @@ from llvmlite import ir
 
 from ...formats.coding import Number
 from .decoder import Columns, Decoder
+from .digits import digits_of
+from .dots import look_up_bytes
 from .language import (
     F32,
     I32,
@@ -68,6 +70,8 @@ class Span:
         """One vector of `operand`."""
         if self._decoder.group == 1:  # no sum can be scaled
             return self.weights(columns, operand)
+        if operand == torch.int8:
+            return self.digits(columns)
         if operand == torch.bfloat16:
             if self._float_type == torch.bfloat16:
                 return read(self._parts[0].address + 2 * columns[0], VECTOR)
@@ -77,9 +81,17 @@ class Span:
                 return look_up_pairs(self._table, self._fields(self._codes(columns), 2))
         return _as_operand(self.bare, columns)
 
+    def digits(self, columns: Columns) -> Value:
+        """The levels as bytes."""
+        digits, codes = digits_of(self._decoder), self._fields(self._codes(columns), 1)
+        codes = codes & (2**self._decoder.code_bits - 1)
+        return look_up_bytes(digits.table, codes) if digits.table else codes ^ digits.flipped
+
     def scales(self, columns: Columns, operand: torch.dtype) -> Value | None:
         """For each lane of the `levels` of these columns."""
         scale = self.factors(columns[:: len(columns) // LANES])[0] if self._decoder.group > 1 else None
+        if scale is not None and operand == torch.int8:
+            return scale * digits_of(self._decoder).unit
         return scale * FP8_GAIN if scale is not None and (self._float_type, operand) == (FP8, torch.float32) else scale
 
     def offsets(self) -> list[Value]:
