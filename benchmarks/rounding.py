@@ -21,7 +21,7 @@ TYPES = ("Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 
 
 def with_matrices_of(file: Path):
-    """The experts, `q_proj` and `o_proj`. The latent's projections are not trained ones, and the head meets one token."""
+    """All but the embedding, and the latent's projections, which upcycling makes up."""
     model, stored = AutoModelForCausalLM.from_pretrained(granite("bf16")), gguf.GGUFReader(file).tensors
     tensors = {tensor.name: tensor for tensor in stored}
 
@@ -29,6 +29,7 @@ def with_matrices_of(file: Path):
         tensor = tensors[f"{name}.weight"]
         module.set_weight(Weight(torch.tensor(tensor.data[index]), format=gguf_format(tensor.tensor_type.name)))
 
+    replace(model.lm_head, "output")
     for number, layer in enumerate(model.model.layers):
         replace(layer.self_attn.q_proj, f"blk.{number}.attn_q")
         replace(layer.self_attn.o_proj, f"blk.{number}.attn_output")

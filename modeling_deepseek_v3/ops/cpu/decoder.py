@@ -71,11 +71,6 @@ class Decoder:
         """Whether a product with bare levels lacks a term in the sum of each group's activations."""
         return self.group > 1 and bool(self.coding.offsets or self.coding.zero)
 
-    @property
-    def is_integer(self) -> bool:
-        """Whether a row is small integers, or a table of such, in groups."""
-        return self.coding.code.kind != "stored" and self.group > 1
-
     def is_streamed(self, part: int) -> bool:
         """Whether a span has more than one number in the part."""
         return 0 < self.numbers[part].every < self.span

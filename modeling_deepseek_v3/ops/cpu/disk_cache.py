@@ -1,8 +1,10 @@
 """Numba's disk cache, made optional and checked: Numba itself needs a folder, and runs whatever code it finds there."""
 
 import hashlib
+import logging
 import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +31,19 @@ def compile_cached(function: Callable[..., None], signature: Any) -> Any:
         if not seal.exists() or seal.read_bytes() != _checksum(folder, pattern):
             for path in folder.glob(pattern):
                 path.unlink(missing_ok=True)
+            _announce()
         compiled = numba.cfunc(signature, cache=True)(function)
         if not compiled.cache_hits:
             seal.write_bytes(_checksum(folder, pattern))
     except (OSError, RuntimeError):  # the latter is Numba's when no folder can be written
+        _announce()
         return numba.cfunc(signature)(function)
     return compiled
+
+
+@cache
+def _announce() -> None:
+    logging.getLogger(__name__).warning("Compiling DeepSeek-V3's CPU kernels, which takes a few seconds the first time")
 
 
 def _checksum(folder: Path, pattern: str) -> bytes:

@@ -78,8 +78,8 @@ def attend(
     shares = ceil_div(_TASKS_PER_THREAD * torch.get_num_threads(), tokens)
     height = min(range(_MOST_MIXED_HEADS, _MOST_MIXED_HEADS // 2, -1), key=lambda height: round_up(heads, height))
     _attend(
-        tokens * shares, (1 + _MOST_HEADS) * (_SCORE_LINE + _query_bytes(shape)), query, partial, tokens, queries, heads,
-        shares, key_count, segments, latents.data_ptr(), *latents.stride()[:2], rope_keys.data_ptr(),
+        tokens * shares, (1 + _MOST_HEADS) * (_SCORE_LINE + _query_bytes(shape)), query, partial, tokens, queries,
+        heads, shares, key_count, segments, latents.data_ptr(), *latents.stride()[:2], rope_keys.data_ptr(),
         *rope_keys.stride()[:2], *ranges, scale * LOG2_E, shape=shape, height=height,
     )  # fmt: skip
     _merge(

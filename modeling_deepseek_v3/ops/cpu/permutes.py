@@ -26,8 +26,10 @@ class Bytes:
         wanted = [start + byte for start in starts for byte in range(size)]
         window = min(VECTOR_BYTES, 1 << (max(wanted) - min(wanted)).bit_length(), 1 << self._length.bit_length() - 1)
         missing, picked = set(wanted), None
+        # Loads that straddle cache lines slow a stream from memory, so picks from such spans share theirs.
+        grid = window if self._length % 16 and max(wanted) - min(wanted) >= window else 1
         while missing:
-            first = min(min(missing), self._length - window)
+            first = min(min(missing) // grid * grid, self._length - window)
             found = {byte for byte in missing if byte < first + window}
             loaded = self._load(first, window)
             moved = shuffle(loaded, loaded, (byte - first if byte in found else 0 for byte in wanted))

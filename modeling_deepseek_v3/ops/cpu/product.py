@@ -14,9 +14,9 @@ from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum
 from .launch import Kernel, Routine, address_of, reserve
 from .matrices import Entry, Table
 from .packing import Packing, Rows, Tokens, packing_for
-from .rounding import PanelRounding, Rounding, rounding_for
+from .rounding import PanelRounding, Rounding, can_round, rounding_for
 from .rows import Matrix
-from .target import HAS_BYTE_DOTS, LANES
+from .target import LANES
 from .tiles import (
     FEW_TOKENS,
     MANY_TOKENS,
@@ -49,16 +49,14 @@ class Finish(IntEnum):
 def multiply(
     x: Rows, table: Table, groups: Groups, out: int, finish: Finish = Finish.STORE, bias: int = 0, out_width: int = 0
 ) -> None:
-    """Write rows at `out`, contiguous or `out_width` apart, in the dtype of `x` unless `finish` says FP32. So is the `bias`."""
+    """Write rows at `out`, in the dtype of `x` unless `finish` says FP32. So is the `bias`.
+
+    They are contiguous, or `out_width` elements apart.
+    """
     if not groups.sizes:
         return
     rows, width, decoders, entries, adapter, rank, *_ = table
-    rounds = (
-        table.may_round_input
-        and any(decoder.is_integer for decoder in decoders)
-        and HAS_BYTE_DOTS
-        and x.dtype != torch.float32
-    )
+    rounds = table.may_round_input and x.dtype != torch.float32 and any(map(can_round, decoders))
     sizes = _sizes_for_rounding(groups) if rounds else groups.sizes
     kinds, sides = _prepare(x, table, sizes, rounds), 2 if finish is Finish.SWIGLU else 1
     address, shrunk, threads = address_of(entries), 0, torch.get_num_threads()
@@ -76,16 +74,14 @@ def multiply(
     work = groups.pairs * rows * max(width, 1)  # a head may have no inputs but its rotary ones
     wanted = min(threads * _TASKS_PER_THREAD, ceil_div(work, _LEAST_TASK_WORK))
     spans_across = [decoder.span for decoder in decoders if table.sums_across(decoder)]
-    chunk = round_up(
-        ceil_div(rows, ceil_div(wanted, strands)),
-        max(spans_across, default=integers.BAND if rounds and MANY_TOKENS in sizes else LANES),
-    )
+    unit = max(spans_across, default=integers.BAND if rounds and MANY_TOKENS in sizes else LANES)
+    chunk = round_up(ceil_div(rows, ceil_div(wanted, strands)), unit)
     most_tokens = TILE_TOKENS if MANY_TOKENS in sizes else max(sizes)
     _multiply(
         strands * ceil_div(rows, chunk), _SCRATCH_BYTES + 2 * TILE_BYTES, address, address_of(kinds), rows, width,
         chunk, most_tokens, OUTPUTS_ACROSS if spans_across else OUTPUTS_ALONG, groups_per_task, groups.spans,
-        groups.sources, groups.targets, groups.gates, shrunk, rank, out, out_width or rows, bias, sums, groups.mixed_rows, finish,
-        dtype=x.dtype, adapter=adapter,
+        groups.sources, groups.targets, groups.gates, shrunk, rank, out, out_width or rows, bias, sums,
+        groups.mixed_rows, finish, dtype=x.dtype, adapter=adapter,
     )  # fmt: skip
 
 
@@ -103,7 +99,7 @@ def _prepare(x: Rows, table: Table, sizes: frozenset[int], may_round: bool) -> b
 
 def _sizes_for_rounding(groups: Groups) -> frozenset[int]:
     """The loops for few and for many tokens read other layouts, so all groups take the one that suits most."""
-    if groups.pairs > int(__import__("os").environ.get("FT", FEW_TOKENS)) * groups.length:
+    if groups.pairs > FEW_TOKENS * groups.length:
         return frozenset({MANY_TOKENS})
     return frozenset(range(1, MANY_TOKENS)) if MANY_TOKENS in groups.sizes else groups.sizes
 
@@ -114,7 +110,7 @@ def _loops(
 ) -> tuple[Packing | Rounding, list[int]]:
     """Only the loops that may run are compiled. That for many tokens also takes the counts that have none."""
     form: Packing | Rounding = packing_for(decoder, dtype, is_across)
-    if may_round and decoder.is_integer and not is_across:
+    if may_round and can_round(decoder) and not is_across:
         form = rounding_for(decoder, by_panels=MANY_TOKENS in sizes)
     made = {size: _make_tile.address(decoder=decoder, form=form, is_across=is_across, size=size) for size in sizes}
     return form, [made.get(size, made.get(MANY_TOKENS, 0)) for size in range(1, MANY_TOKENS + 1)]
@@ -153,8 +149,8 @@ def _shrink(
 def _multiply(
     task: Value, scratch: Value, table: Value, kinds: Value, rows: Value, width: Value, chunk: Value,
     most_tokens: Value, panel_rows: Value, groups_per_task: Value, spans: Value, sources: Value, targets: Value,
-    gates: Value, shrunk: Value, largest_rank: Value, out: Value, out_width: Value, bias: Value, sums: Value, mixed_rows: Value,
-    finish: Value, *, dtype: torch.dtype, adapter: torch.dtype | None,
+    gates: Value, shrunk: Value, largest_rank: Value, out: Value, out_width: Value, bias: Value, sums: Value,
+    mixed_rows: Value, finish: Value, *, dtype: torch.dtype, adapter: torch.dtype | None,
 ) -> None:  # fmt: skip
     chunks, tiles = ceil_div(rows, chunk), scratch + _SCRATCH_BYTES
     top, first_group = task % chunks * chunk, task // chunks * groups_per_task

@@ -33,7 +33,7 @@ from .language import (
 from .launch import Kernel, reserve
 from .packing import Rows
 from .permutes import joined, padded
-from .target import CACHE_LINE, LANES, VECTOR_BYTES
+from .target import CACHE_LINE, HAS_BYTE_DOTS, LANES, VECTOR_BYTES
 from .vectors import VECTOR, clear, copy, load, totals
 
 _ROWS_PER_TASK = 16
@@ -141,6 +141,11 @@ class StreamRounding(Rounding):
 
 
 _for_panels, _for_streams = cache(PanelRounding), cache(StreamRounding)
+
+
+def can_round(decoder: Decoder) -> bool:
+    """Whether a stored row is small integers, or a table of such, that this processor multiplies as bytes."""
+    return HAS_BYTE_DOTS and decoder.coding.code.kind != "stored" and decoder.group > 1
 
 
 def rounding_for(decoder: Decoder, by_panels: bool) -> Rounding:

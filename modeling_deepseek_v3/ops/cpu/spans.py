@@ -13,8 +13,10 @@ from .digits import digits_of
 from .dots import look_up_bytes
 from .language import (
     F32,
+    I8,
     I32,
     Value,
+    constant,
     maximum,
     minimum,
     read,
@@ -178,7 +180,11 @@ class Span:
         number, bits, filled, joined = cells[0][0], 8 * size, 0, None
         for fields in zip(*(self._decoder.fields(*cell) for cell in cells), strict=True):
             piece = self._parts[number.part].pick([field.start + field.bit // bits * size for field in fields], size)
-            piece = shift_right(piece, [field.bit % bits - filled for field in fields])
+            if size == 1 and fields[0].width == 1:  # a test costs less than shifting each byte by its own distance
+                masks = constant(I8, [1 << field.bit % 8 for field in fields] * (len(piece) // len(fields)))
+                piece = where((piece & masks).equals(0), piece * 0, -1)
+            else:
+                piece = shift_right(piece, [field.bit % bits - filled for field in fields])
             joined = piece if joined is None else merge_bits(joined, piece, filled)
             filled += fields[0].width
         assert joined is not None
