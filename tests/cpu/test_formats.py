@@ -171,6 +171,14 @@ def test_absorbed_attention_with_a_split_projection(keys, values, rank):
     check_absorbed_attention(up._replace(adapters=adapters(3 * 52, 256, rank)), 32)
 
 
+@pytest.mark.parametrize("tokens", [2, MANY])
+def test_a_split_projection_expands_latents_while_packed(tokens):
+    torch.manual_seed(0)
+    format, x = SplitUpProjection(DECODED["Q5_0"], DECODED["Q4_K"], 32, 20, 256), torch.randn(1, tokens, 256).to(BF16)
+    up = Weight.of(format, [weight("Q5_0", 3 * 256, 32).data, weight("Q4_K", 3 * 20, 256).data])
+    assert_close(cpu.linear(x, up), reference.linear(x.double(), up), TOLERANCE[BF16])
+
+
 def test_a_split_projection_is_dequantized_by_halves():
     torch.manual_seed(0)
     format = SplitUpProjection(DECODED["Q5_0"], DECODED["Q4_K"], 32, 20, 256)

@@ -296,6 +296,17 @@ def test_absorbed_attention(dtype, stored, rank, seed, queries, heads, past, kin
     assert_close(cpu.absorbed_attention(*inputs, up, mask, 0.2), expected, 2 * TOLERANCE[dtype])
 
 
+def test_absorbed_attention_keeps_its_bits_however_threads_share_the_heads_and_keys():
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, *rest).to(BF16) for rest in [(1, 70, 32), (700, 150), (700, 10)]]
+    arguments, before = (*inputs, weight(70 * 41, 150), KeyMask(torch.tensor([[700]])), 0.2), torch.get_num_threads()
+    try:
+        results = [(torch.set_num_threads(threads), cpu.absorbed_attention(*arguments))[1] for threads in (1, 3, 16)]
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(result, results[0]) for result in results[1:])
+
+
 @pytest.mark.parametrize("keys", [100, 258, 900, 4610])
 def test_a_query_gets_the_same_bits_alone_and_among_a_few(keys):
     torch.manual_seed(0)

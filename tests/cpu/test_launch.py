@@ -79,7 +79,8 @@ def test_narrower_vectors(features):
     chosen = "(bfloat16-float8 and not bits) or (expanded_attention and 32) or test_route or (bit_exact and bfloat16)"
     chosen += " or ((every_code or nan_code_in_a_product) and bfloat16)"
     chosen += " or (test_formats and (Q4_K or nvfp4-modelopt) and (dequantize or (test_linear and bfloat16-2)))"
-    files = ("test_kernels.py", "test_nan.py", "test_formats.py")
+    chosen += " or (absorbed_attention and float32 and not 6) or (rounded_product and (Q8_0 or Q6_K or IQ4_NL))"
+    files = ("test_kernels.py", "test_nan.py", "test_formats.py", "test_rounding.py")
     result = subprocess.run(
         [
             sys.executable,

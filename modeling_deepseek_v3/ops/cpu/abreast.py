@@ -10,15 +10,15 @@ from ...formats.coding import Number
 from .digits import digits_of, quads_of, step_of
 from .dots import PER_LANE
 from .language import I8, I32, Value, read, shuffle
-from .permutes import joined
+from .permutes import Bytes, joined
 from .spans import Span
 from .target import LANES, VECTOR_BYTES
 
 _PIECE = 16  # bytes: within so many, every processor shuffles cheaply
 
 
-class BytesAbreast:
-    """As `Bytes`, for a row in each lane. It transposes the stored bytes, which are fewer than the decoded ones."""
+class BytesAbreast(Bytes):
+    """For a row in each lane. It transposes the stored bytes, which are fewer than the decoded ones."""
 
     def __init__(self, addresses: Sequence[Value], length: int) -> None:
         self._addresses, self._length = addresses, length
@@ -53,7 +53,7 @@ class BytesAbreast:
 def _transposed(vectors: list[Value]) -> list[Value]:
     """Of four vectors, each square of four words by four."""
     for _ in range(2):
-        vectors = [_alternate(*vectors[pair : pair + 2], side) for side in (0, 1) for pair in (0, 2)]
+        vectors = [_alternate(vectors[pair], vectors[pair + 1], side) for side in (0, 1) for pair in (0, 2)]
     return vectors
 
 

@@ -212,9 +212,9 @@ def _score(shape: Shape, heads: _Heads, keys: _Keys) -> None:
             for sources, width, skip in zip(parts, (shape.plain, shape.rotary), skipped, strict=True):
                 for offset, count in strips(width, lanes):
                     vectors = [_as_operand(shape, key + offset * dtype.itemsize, count) for key in sources]
-                    for query, line in zip(own, sums, strict=True):
+                    for query, own_sums in zip(own, sums, strict=True):
                         factor = read(query + skip + offset * operand.itemsize, VECTOR)
-                        for vector, running in zip(vectors, line, strict=True):
+                        for vector, running in zip(vectors, own_sums, strict=True):
                             running.set(multiply_add(operand, vector, factor, running))
             scores = totals([running for line in sums for running in line])
             for head in range(_SCORED_HEADS):
@@ -288,8 +288,8 @@ def _merge(
     row: Value, _: Value, partial: Value, out: Value, heads: Value, key_count: Value, segments: Value, starts: Value,
     ends: Value, *, dtype: torch.dtype, width: int,
 ) -> None:  # fmt: skip
-    stride, (_, _, *own) = _partial_bytes(width), _reach(row // heads, starts, ends, key_count, segments)
-    parts = *(partial + (row * segments + segment) * stride for segment in own), stride
+    stride, (_, _, first, stop) = _partial_bytes(width), _reach(row // heads, starts, ends, key_count, segments)
+    parts = partial + (row * segments + first) * stride, partial + (row * segments + stop) * stride, stride
     largest, weight = Variable(Value(F32(NO_SCORE))), Variable(Value(F32(0)))
     for part in loop(*parts):
         largest.set(maximum(largest, read(part + _LARGEST, F32)))

@@ -1,6 +1,6 @@
 """The code that decodes one span of a row, generated from a `Decoder`. The product loops know no more of a format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, reduce
 from operator import mul
 
@@ -46,7 +46,7 @@ class Span:
     A product may take finished `weights`. Or it multiplies bare `levels`, and applies `scales` and `offsets` to sums.
     """
 
-    def __init__(self, decoder: Decoder, parts: dict[int, Bytes], row: Value) -> None:
+    def __init__(self, decoder: Decoder, parts: Mapping[int, Bytes], row: Value) -> None:
         self._decoder, self._coding, self._parts, self._row = decoder, decoder.coding, parts, row
         self._float_type = decoder.dtypes[0] if decoder.coding.code.kind == "stored" else None
         self._chunks: dict[tuple[int, int], list[Value]] = {}

@@ -1,0 +1,38 @@
+"""The last feed-forward runs only for the positions that get logits, unless something would notice."""
+
+import pytest
+import torch
+
+from modeling_deepseek_v3 import ops
+from tests.support import assert_close, token_ids
+
+IDS = token_ids(2, 12)
+
+
+@pytest.fixture(autouse=True)
+def routed(monkeypatch):
+    """How many tokens each router has met."""
+    counts, route = [], ops.route
+    monkeypatch.setattr(ops, "route", lambda x, *rest: (counts.append(len(x)), route(x, *rest))[1])
+    with torch.no_grad():
+        yield counts
+
+
+def test_the_kept_logits_and_the_cache_are_the_same(model, routed):
+    whole, kept = model(IDS), model(IDS, logits_to_keep=3)
+    assert routed[-1] == 2 * 3
+    assert_close(kept.logits, whole.logits[:, -3:], 1e-5)
+    assert torch.equal(kept.cache.layers[-1].keys, whole.cache.layers[-1].keys)
+
+
+@pytest.mark.parametrize("name", ["output_hidden_states", "output_router_logits", "output_last_hidden_state"])
+def test_an_output_has_every_position(model, routed, name):
+    model(IDS, logits_to_keep=1, **{name: True})
+    assert routed[-1] == IDS.numel()
+
+
+@pytest.mark.parametrize("name", ["", "norm", "layers.{}", "layers.{}.mlp.shared_experts.up_proj"])
+def test_a_hook_sees_every_position(model, routed, name):
+    model.model.get_submodule(name.format(model.config.num_hidden_layers - 1)).register_forward_hook(lambda *_: None)
+    model(IDS, logits_to_keep=1)
+    assert routed[-1] == IDS.numel()
