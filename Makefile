@@ -21,8 +21,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# PEER names folders with the binaries of ik_llama.cpp or llama.cpp.
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.inference
+	$(BIN)/python -m $(if $(PEER),benchmarks.peers $(PEER),benchmarks.inference)
 
 # Runs from a bare checkout, on whichever Python already has PyTorch and Triton.
 gpu-check:

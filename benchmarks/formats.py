@@ -23,13 +23,14 @@ TOKENS = (32, 512)
 def make_weight(name: str) -> Weight:
     if name in QUANTIZERS:
         return cpu.quantize(torch.randn(OUTPUTS, INPUTS).bfloat16(), QUANTIZERS[name])
-    return random_weight(FORMATS[name], OUTPUTS, INPUTS)
+    return random_weight(FORMATS[name], OUTPUTS, INPUTS)._replace(may_round_input=True)
 
 
 def streaming_rate(weight: Weight) -> float:
     """Bytes a second, as the best of several passes, like the bandwidth beside it."""
     size, x = sum(part.nbytes for part in weight.parts), torch.randn(1, INPUTS).bfloat16()
-    copies = [Weight.of(weight.format, [part.clone() for part in weight.parts]) for _ in range(STREAMED_BYTES // size)]
+    clones = ([part.clone() for part in weight.parts] for _ in range(STREAMED_BYTES // size))
+    copies = [weight._replace(data=data, scales=tuple(scales)) for data, *scales in clones]
     _, replay = record(lambda: [cpu.linear(x, copy) for copy in copies])
     return len(copies) * size / min(seconds(replay, repeats=1, warmups=0) for _ in range(9))
 

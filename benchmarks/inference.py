@@ -26,7 +26,6 @@ from benchmarks.measure import (
     seconds,
 )
 from benchmarks.shapes import SHAPES, checkpoint
-from modeling_deepseek_v3.checkpoint.tensors import expected_tensors
 
 Row = tuple[str, str, str, str, str]
 STOCK_EXPERTS = ("eager", "grouped_mm")
@@ -70,12 +69,9 @@ def compared(work: str, tokens: int, ours: float, stock: float, note: str = "") 
 
 def bytes_per_token(model: Any) -> float:
     """The weights that one token reads: all but the embedding table and the experts that it does not choose."""
-    architecture = model.config.architecture
-    share = {"embedding": 0, "routed_experts": architecture.num_experts_per_tok / architecture.n_routed_experts}
-    return sum(
-        spec.nbytes * share.get(spec.component, 1)
-        for spec in expected_tensors(architecture, model.config.scheme.format_of)
-    )
+    chosen = model.config.num_experts_per_tok / model.config.n_routed_experts
+    tensors = ((name, tensor) for name, tensor in model.state_dict().items() if "embed_tokens" not in name)
+    return sum(tensor.nbytes * (chosen if ".experts." in name else 1) for name, tensor in tensors)
 
 
 def step_seconds(model: Any, rows: int = 1, tokens: int = 24) -> float:

@@ -10,7 +10,6 @@ import json
 import statistics
 import subprocess
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +18,8 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gguf_files import gguf_file
-from benchmarks.inference import long_step_seconds, prefill_seconds, share_of_bandwidth, step_seconds
-from benchmarks.measure import print_table
+from benchmarks.inference import STOCK_EXPERTS, long_step_seconds, prefill_seconds, share_of_bandwidth, step_seconds
+from benchmarks.measure import in_new_process, print_table
 from benchmarks.shapes import SHAPES, checkpoint
 
 TYPES = ("Q4_K_M", "Q4_0", "Q8_0")
@@ -35,12 +34,17 @@ class Work(NamedTuple):
     batch: int = 1
     rounds: int = 3
 
-    def our_rate(self, model: Any) -> float:
+    def rate(self, model: Any, steps: int = STEPS) -> float:
         if self.prompt:
             return self.prompt / prefill_seconds(model, self.prompt, repeats=1)
         if self.history:
-            return 1 / long_step_seconds(model, self.history, STEPS)
-        return self.batch / step_seconds(model, self.batch, STEPS)
+            return 1 / long_step_seconds(model, self.history, steps)
+        return self.batch / step_seconds(model, self.batch, steps)
+
+    def stock_rate(self, stock: Any) -> float:
+        """With the faster way to run experts, where they are most of the work."""
+        ways = STOCK_EXPERTS if self.rounds > 1 else STOCK_EXPERTS[-1:]
+        return max((stock.set_experts_implementation(way), self.rate(stock, steps=4))[1] for way in ways)
 
 
 WORK = {
@@ -87,22 +91,26 @@ class Engine:
 
 def race(shape: str, works: list[Work], folders: list[Path]) -> Iterator[list[str]]:
     """Each side's median rate. They take turns, since a shared host's speed drifts."""
-    engines = [Engine(folder) for folder in folders]
+    engines, plain = [Engine(folder) for folder in folders], checkpoint(shape, fp8=False)
+    stock_rates = in_new_process(run_stock, plain, works)
     for type in TYPES:
-        file = gguf_file(checkpoint(shape, fp8=False), type, folders[-1])
+        file = gguf_file(plain, type, folders[-1])
         model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name)
         for work in (work for work in works if type in work.types):
-            work.our_rate(model)
-            sides = [partial(work.our_rate, model), *(engine.at_its_best(file, work) for engine in engines)]
-            turns = [[side() for side in sides] for _ in range(work.rounds)]
-            ours, *theirs = map(statistics.median, zip(*turns, strict=True))
+            work.rate(model)  # compiles kernels, and maps pages
+            theirs = [engine.at_its_best(file, work) for engine in engines]
+            turns = [[work.rate(model), *(turn() for turn in theirs), work.rate(model)] for _ in range(work.rounds)]
+            ours = statistics.median(rate for turn in turns for rate in (turn[0], turn[-1]))
+            others = [statistics.median(rates) for rates in zip(*turns, strict=True)][1:-1]
+            rates = (f"{rate:.1f}" for rate in (ours, *others, stock_rates[work]))
             note = share_of_bandwidth(model) if work is WORK["decode"] else ""
-            yield [
-                f"{type} {work.name}",
-                *(f"{rate:.1f}" for rate in (ours, *theirs)),
-                f"{ours / max(theirs):.2f}×",
-                note,
-            ]
+            yield [f"{type} {work.name}", *rates, f"{ours / max(others):.2f}×", note]
+
+
+def run_stock(folder: Path, works: list[Work]) -> dict[Work, float]:
+    """On the BF16 weights that the files were made from."""
+    stock = transformers.DeepseekV3ForCausalLM.from_pretrained(folder)
+    return {work: work.stock_rate(stock) for work in works}
 
 
 def main() -> None:
@@ -115,7 +123,7 @@ def main() -> None:
     names = [Engine(folder).name for folder in arguments.folders]
     for shape in arguments.shapes:
         rows = race(shape, [WORK[name] for name in arguments.only], arguments.folders)
-        print_table((shape, "Ours", *names, "Over the best", "Note"), rows)
+        print_table((shape, "Ours", *names, "Stock", "Over the best engine", "Note"), rows)
         print()
 
 

@@ -1,5 +1,6 @@
 """DeepSeek-V3: latent attention in every layer; dense feed-forwards first, then mixtures of experts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -66,7 +67,7 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         past_key_values: Cache | None = None,
-        _wanted_positions: int = 0,
+        _final_runs: Sequence[slice] = (),
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
@@ -83,8 +84,8 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
 
         for number, layer in enumerate(islice(self.layers, self.config.num_hidden_layers), 1):  # MTP layers may follow
             is_last = number == self.config.num_hidden_layers
-            if is_last and 0 < _wanted_positions < hidden.shape[1] and may_drop_positions(layer, self.norm):
-                kwargs |= {"last_positions": _wanted_positions}
+            if is_last and _final_runs and may_drop_positions(layer, self.norm):
+                kwargs |= {"runs": _final_runs}
             hidden = layer(hidden, position_embeddings=angles, attention_mask=mask, cache=cache, **kwargs)
         return MoeModelOutputWithPast(last_hidden_state=self.norm(hidden), cache=cache)
 
@@ -127,7 +128,9 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
         if use_cache is None and (balance_loss_weight or mtp_loss_weight):
             use_cache = False  # this is training, and a cache would join packed sequences
         auxiliary = AuxiliaryLosses(self.model, balance_loss_weight, mtp_loss_weight)
-        reads_only_logits = labels is None and not (output_last_hidden_state or balance_loss_weight)
+        source = input_ids if inputs_embeds is None else inputs_embeds
+        has_losses = labels is not None or balance_loss_weight
+        runs = () if has_losses else self._final_runs(source, logits_to_keep, output_last_hidden_state)
         with auxiliary.watch():
             outputs = self.model(
                 input_ids=input_ids,
@@ -137,7 +140,7 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
                 inputs_embeds=inputs_embeds,
                 use_cache=use_cache,
                 return_dict=True,
-                **self._trunk_savings(logits_to_keep) if reads_only_logits else {},
+                **{"_final_runs": runs} if runs else {},
                 **kwargs,
             )
             hidden = outputs.last_hidden_state
@@ -154,12 +157,16 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
             last_hidden_state=hidden if output_last_hidden_state else None,
         )
 
-    def _trunk_savings(self, logits_to_keep: int | Tensor) -> dict[str, int]:
-        """The last feed-forward need not run for positions that get no logits."""
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not isinstance(logits_to_keep, int):
-            return {}
-        is_ours = type(self.model) is DeepseekV3Model and is_untouched(self.model)
-        return {"_wanted_positions": logits_to_keep} if is_ours else {}
+    def _final_runs(self, source: Tensor | None, kept: int | Tensor, wants_all: bool) -> list[slice]:
+        """The last feed-forward need not run for positions that get no logits.
+
+        If their hidden states are wanted, as for drafting, they run apart, so that the logits keep their bits.
+        """
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or source is None or not isinstance(kept, int):
+            return []
+        if not (0 < kept < source.shape[1] and type(self.model) is DeepseekV3Model and is_untouched(self.model)):
+            return []
+        return [slice(-kept)] * wants_all + [slice(-kept, None)]
 
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("use_mtp", self.generation_config.use_mtp or getattr(generation_config, "use_mtp", None)):

@@ -1,8 +1,10 @@
 """One transformer block."""
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -30,16 +32,19 @@ class DeepseekV3DecoderLayer(GradientCheckpointingLayer):
             )
         )
 
-    def forward(self, hidden_states: Tensor, last_positions: int = 0, **attention_arguments: Any) -> Tensor:
-        """With `last_positions`, only so many go on from attention."""
+    def forward(self, hidden_states: Tensor, runs: Sequence[slice] = (), **attention_arguments: Any) -> Tensor:
+        """With `runs`, only these positions go on from attention, and each run by itself."""
         attended, _ = self.self_attn(self.input_layernorm(hidden_states), **attention_arguments)
-        if last_positions:
-            attended, hidden_states = attended[:, -last_positions:], hidden_states[:, -last_positions:]
-        hidden_states, normalized = add_and_normalize(self.post_attention_layernorm, attended, hidden_states)
+        if runs:
+            return torch.cat([self._feed_forward(attended[:, run], hidden_states[:, run]) for run in runs], 1)
+        return self._feed_forward(attended, hidden_states)
+
+    def _feed_forward(self, attended: Tensor, residual: Tensor) -> Tensor:
+        hidden_states, normalized = add_and_normalize(self.post_attention_layernorm, attended, residual)
         return ops.add(hidden_states, self.mlp(normalized))
 
 
 def may_drop_positions(layer: nn.Module, *later: nn.Module) -> bool:
-    """Whether nothing would notice if the layer, and the modules after it, had only the last positions."""
+    """Whether nothing would notice if the layer, and the modules after it, met only some positions at a time."""
     is_known = type(layer) is DeepseekV3DecoderLayer and type(layer.mlp) in (DeepseekV3MoE, DeepseekV3MLP)
     return is_known and all(map(is_untouched, chain(later, layer.modules())))

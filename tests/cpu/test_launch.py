@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from modeling_deepseek_v3.formats import BlockFp8
-from modeling_deepseek_v3.ops import cpu, reference
+from modeling_deepseek_v3.ops import Weight, cpu, reference
 from modeling_deepseek_v3.ops.cpu import launch
 from modeling_deepseek_v3.ops.recording import record
 from tests.support import assert_close, token_ids
@@ -39,6 +39,16 @@ def test_kernels_follow_the_thread_count_and_keep_their_bits(operands, threads, 
     set_threads(threads)
     assert torch.equal(cpu.linear(*operands), alone)
     assert set(asked) == {threads}
+
+
+@pytest.mark.parametrize("rows", [576, 800, 1536, 7168])
+def test_a_wide_projection_splits_evenly_over_64_threads(rows, set_threads, monkeypatch):
+    tasks, multiply = [], cpu.product._multiply
+    monkeypatch.setattr(cpu.product, "_multiply", lambda *a, **k: (tasks.append(a[0]), multiply(*a, **k)))
+    x, weight = torch.randn(1, 7168), Weight(torch.randn(rows, 7168))
+    set_threads(64)
+    assert_close(cpu.linear(x, weight), x @ weight.data.T, 5e-6)
+    assert -tasks[0] % 64 <= 1  # threads that idle in the last round
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds of PyTorch may have another OpenMP runtime")

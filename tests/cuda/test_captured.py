@@ -324,8 +324,9 @@ def test_a_replay_checks_only_the_experts_that_it_uses(model, counts, monkeypatc
     generate(model, token_ids(1, 4), 2)
     checks, has_changed = [], watch._State.has_changed
     monkeypatch.setattr(watch._State, "has_changed", lambda state: checks.append(1) or has_changed(state))
-    generate(model, token_ids(1, 4), 2)
-    assert counts["replays"] == 1 and len(checks) == 1 + 2 * 2  # the trunk, and two experts in each of two layers
+    generate(model, token_ids(1, 4), 3)
+    # The trunk between the steps, and in each of them two experts in each of two layers.
+    assert counts["replays"] == 2 and len(checks) == 1 + 2 * 2 * 2
 
 
 def test_keys_kept_between_replays_outlast_a_crop(model, counts):

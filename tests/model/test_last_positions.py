@@ -25,7 +25,13 @@ def test_the_kept_logits_and_the_cache_are_the_same(model, routed):
     assert torch.equal(kept.cache.layers[-1].keys, whole.cache.layers[-1].keys)
 
 
-@pytest.mark.parametrize("name", ["output_hidden_states", "output_router_logits", "output_last_hidden_state"])
+def test_the_last_hidden_state_is_whole_and_leaves_the_logits_their_bits(model):
+    outputs = model(IDS, logits_to_keep=1, output_last_hidden_state=True)
+    assert_close(outputs.last_hidden_state, model.model(IDS).last_hidden_state, 1e-5)
+    assert torch.equal(outputs.logits, model(IDS, logits_to_keep=1).logits)
+
+
+@pytest.mark.parametrize("name", ["output_hidden_states", "output_router_logits"])
 def test_an_output_has_every_position(model, routed, name):
     model(IDS, logits_to_keep=1, **{name: True})
     assert routed[-1] == IDS.numel()

@@ -10,7 +10,7 @@ import torch
 from . import across, along, integers
 from .decoder import Decoder
 from .groups import Groups, span_of
-from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum, read, round_up, when, where, write
+from .language import F32, Value, Variable, cases, ceil_div, item, loop, minimum, read, when, where, write
 from .launch import Kernel, Routine, address_of, reserve
 from .matrices import Entry, Table
 from .packing import Packing, Rows, Tokens, packing_for
@@ -34,7 +34,7 @@ _SCRATCH_BYTES = max(along.SCRATCH_BYTES, across.SCRATCH_BYTES, integers.SCRATCH
 # For each decoder: the address and the stride of its packed activations, and its loop for each count of tokens.
 _KIND = struct.Struct(f"{2 + MANY_TOKENS}q")
 _TASKS_PER_THREAD = 2
-_LEAST_TASK_WORK = 2**17  # multiplications that are worth waking a thread for
+_LEAST_TASK_WORK = 2**16  # multiplications that are worth waking a thread for
 
 
 class Finish(IntEnum):
@@ -73,13 +73,14 @@ def multiply(
     sums = reserve("sums", groups.mixed_rows * rows * 4) if finish is Finish.MIX else 0
     work = groups.pairs * rows * max(width, 1)  # a head may have no inputs but its rotary ones
     wanted = min(threads * _TASKS_PER_THREAD, ceil_div(work, _LEAST_TASK_WORK))
+    wanted -= wanted % threads if wanted > threads else 0
     spans_across = [decoder.span for decoder in decoders if table.sums_across(decoder)]
-    unit = max(spans_across, default=integers.BAND if rounds and MANY_TOKENS in sizes else LANES)
-    chunk = round_up(ceil_div(rows, ceil_div(wanted, strands)), unit)
+    unit = max(spans_across, default=1 if MANY_TOKENS not in sizes else integers.BAND if rounds else LANES)
+    chunks = min(ceil_div(wanted, strands), ceil_div(rows, unit))
     most_tokens = TILE_TOKENS if MANY_TOKENS in sizes else max(sizes)
     _multiply(
-        strands * ceil_div(rows, chunk), _SCRATCH_BYTES + 2 * TILE_BYTES, address, address_of(kinds), rows, width,
-        chunk, most_tokens, OUTPUTS_ACROSS if spans_across else OUTPUTS_ALONG, groups_per_task, groups.spans,
+        strands * chunks, _SCRATCH_BYTES + 2 * TILE_BYTES, address, address_of(kinds), rows, width, chunks,
+        unit, most_tokens, OUTPUTS_ACROSS if spans_across else OUTPUTS_ALONG, groups_per_task, groups.spans,
         groups.sources, groups.targets, groups.gates, shrunk, rank, out, out_width or rows, bias, sums,
         groups.mixed_rows, finish, dtype=x.dtype, adapter=adapter,
     )  # fmt: skip
@@ -147,14 +148,14 @@ def _shrink(
 
 @Kernel
 def _multiply(
-    task: Value, scratch: Value, table: Value, kinds: Value, rows: Value, width: Value, chunk: Value,
+    task: Value, scratch: Value, table: Value, kinds: Value, rows: Value, width: Value, chunks: Value, unit: Value,
     most_tokens: Value, panel_rows: Value, groups_per_task: Value, spans: Value, sources: Value, targets: Value,
     gates: Value, shrunk: Value, largest_rank: Value, out: Value, out_width: Value, bias: Value, sums: Value,
     mixed_rows: Value, finish: Value, *, dtype: torch.dtype, adapter: torch.dtype | None,
 ) -> None:  # fmt: skip
-    chunks, tiles = ceil_div(rows, chunk), scratch + _SCRATCH_BYTES
-    top, first_group = task % chunks * chunk, task // chunks * groups_per_task
-    bottom, sides = minimum(top + chunk, rows), finish.equals(int(Finish.SWIGLU)).cast("zext", task.llvm.type) + 1
+    tiles, first_group = scratch + _SCRATCH_BYTES, task // chunks * groups_per_task
+    top, bottom = (minimum((task % chunks + end) * ceil_div(rows, unit) // chunks * unit, rows) for end in (0, 1))
+    sides = finish.equals(int(Finish.SWIGLU)).cast("zext", task.llvm.type) + 1
     for row in loop(0, mixed_rows):
         clear(sums + (row * rows + top) * 4, bottom - top)
     for group in loop(first_group, first_group + groups_per_task):
