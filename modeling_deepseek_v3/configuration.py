@@ -37,6 +37,8 @@ class DeepseekV3Config(transformers.DeepseekV3Config):
             value = float(value)
         elif name in ("n_shared_experts", "num_nextn_predict_layers") and value is None:
             value = 0
+        elif name == "exact_activations" and not isinstance(value, bool):
+            raise ConfigError(f"{name} is {value!r}, but must be True or False")
         elif name == "q_lora_rank" and value == 0:
             value = None
         elif name == "rope_parameters" and vars(self).get("_post_init_done"):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.masking_utils import create_causal_mask
@@ -19,9 +18,9 @@ from . import integrations
 from .configuration import DeepseekV3Config
 from .generation.mixin import DeepseekV3GenerationMixin
 from .layers.attention import registered_attention
-from .layers.decoder import DeepseekV3DecoderLayer, may_drop_positions
+from .layers.decoder import DeepseekV3DecoderLayer
 from .layers.embedding import Embedding
-from .layers.fusion import is_untouched
+from .layers.last_positions import final_runs
 from .layers.linear import Linear
 from .layers.mask import is_causal, is_continuous_batch, may_pack, positions_and_mask
 from .layers.norm import DeepseekV3RMSNorm
@@ -83,8 +82,7 @@ class DeepseekV3Model(DeepseekV3PreTrainedModel):
             kwargs |= {"position_ids": positions, "use_cache": use_cache}
 
         for number, layer in enumerate(islice(self.layers, self.config.num_hidden_layers), 1):  # MTP layers may follow
-            is_last = number == self.config.num_hidden_layers
-            if is_last and _final_runs and may_drop_positions(layer, self.norm):
+            if _final_runs and number == self.config.num_hidden_layers:
                 kwargs |= {"runs": _final_runs}
             hidden = layer(hidden, position_embeddings=angles, attention_mask=mask, cache=cache, **kwargs)
         return MoeModelOutputWithPast(last_hidden_state=self.norm(hidden), cache=cache)
@@ -128,9 +126,9 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
         if use_cache is None and (balance_loss_weight or mtp_loss_weight):
             use_cache = False  # this is training, and a cache would join packed sequences
         auxiliary = AuxiliaryLosses(self.model, balance_loss_weight, mtp_loss_weight)
-        source = input_ids if inputs_embeds is None else inputs_embeds
-        has_losses = labels is not None or balance_loss_weight
-        runs = () if has_losses else self._final_runs(source, logits_to_keep, output_last_hidden_state)
+        source, runs = input_ids if inputs_embeds is None else inputs_embeds, []
+        if source is not None and source.ndim > 1 and labels is None and not balance_loss_weight:
+            runs = final_runs(self.model, source.shape[1], logits_to_keep, output_last_hidden_state, kwargs)
         with auxiliary.watch():
             outputs = self.model(
                 input_ids=input_ids,
@@ -156,17 +154,6 @@ class DeepseekV3ForCausalLM(DeepseekV3PreTrainedModel, DeepseekV3GenerationMixin
             router_logits=outputs.router_logits,
             last_hidden_state=hidden if output_last_hidden_state else None,
         )
-
-    def _final_runs(self, source: Tensor | None, kept: int | Tensor, wants_all: bool) -> list[slice]:
-        """The last feed-forward need not run for positions that get no logits.
-
-        If their hidden states are wanted, as for drafting, they run apart, so that the logits keep their bits.
-        """
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or source is None or not isinstance(kept, int):
-            return []
-        if not (0 < kept < source.shape[1] and type(self.model) is DeepseekV3Model and is_untouched(self.model)):
-            return []
-        return [slice(-kept)] * wants_all + [slice(-kept, None)]
 
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("use_mtp", self.generation_config.use_mtp or getattr(generation_config, "use_mtp", None)):

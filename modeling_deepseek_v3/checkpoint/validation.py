@@ -76,8 +76,11 @@ def packed_others(modules: Iterable[str], stored: Mapping[str, Described], state
 def spare_names(expected: Iterable[TensorSpec], stored: Mapping[str, Described], stated: Scheme) -> list[str]:
     """The stored tensors that the model has no place for, but that are carried along while the method is kept."""
     found = [name for name in stored if name.endswith(stated.spare_endings)]
-    needed = {spec.name for spec in expected} if found else ()
-    return [x for x in found if x not in needed and dtype_of(stored[x]) in FLOAT_DTYPES and all(stored[x].shape)]
+    needed = {spec.name for spec in expected} if found else set()
+    # A scale may be named after its block, or after a projection that only other architectures have in it.
+    blocks = {owner_of(owner_of(name)) for name in needed}
+    found = [x for x in found if x not in needed and not blocks.isdisjoint((owner_of(x), owner_of(owner_of(x))))]
+    return [x for x in found if dtype_of(stored[x]) in FLOAT_DTYPES and all(stored[x].shape)]
 
 
 def find_problems(

@@ -114,7 +114,7 @@ class StepRunner:
         if not self._has_looked or (self.watch is not None and not self.watch.allows_next_step()):
             self._follow_model()
         captures, filled = self.captures, _filled_layers(cache, layers)
-        form = self._form(filled, attention_mask, inputs)
+        form = None if captures is None else self._form(filled, attention_mask, inputs)
         key = name, attention_mask is None, form
         if captures is None or form is None or not captures.is_due(key, self.device):
             return function(cache=cache, attention_mask=attention_mask, **inputs)

@@ -4,17 +4,15 @@ from numbers import Number
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..layers.attention import registered_attention
 from ..layers.experts import Experts
 from ..layers.feed_forward import DeepseekV3MLP, swiglu_of
-from ..layers.fusion import ORDINARY_TENSORS, is_untouched, weight_of
+from ..layers.fusion import ORDINARY_TENSORS, is_own, is_untouched, weight_of
 from ..layers.matrix import HoldsMatrix
 from ..ops import LowRank, SwiGLU, can_capture
 
-_PACKAGE = __name__.partition(".")[0]
-_OWN_CODE = (f"{_PACKAGE}.layers.", f"{_PACKAGE}.modeling")
 _SETTINGS = (Number, str, tuple, Tensor, type(None))
 
 
@@ -42,8 +40,7 @@ def _facts(module: Any, is_expert: bool = False) -> tuple[object, ...]:
         if not all(map(can_capture, operand if isinstance(operand, SwiGLU) else [operand])):
             raise _CannotCapture
         return operand
-    is_known = type(module) in (nn.Embedding, nn.ModuleList) or type(module).__module__.startswith(_OWN_CODE)
-    if must_fuse or not (is_known and is_untouched(module, but_for_recorders=True)):
+    if must_fuse or not (is_own(module) and is_untouched(module, but_for_recorders=True)):
         raise _CannotCapture
     if module.training or getattr(module, "depends_on_length", False):
         raise _CannotCapture

@@ -1,18 +1,16 @@
 """One transformer block."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .. import ops
 from ..configuration import DeepseekV3Config
 from .attention import DeepseekV3Attention
 from .feed_forward import DeepseekV3MLP
-from .fusion import is_untouched
 from .linear import projection_maker
 from .moe import DeepseekV3MoE
 from .norm import DeepseekV3RMSNorm, add_and_normalize
@@ -42,9 +40,3 @@ class DeepseekV3DecoderLayer(GradientCheckpointingLayer):
     def _feed_forward(self, attended: Tensor, residual: Tensor) -> Tensor:
         hidden_states, normalized = add_and_normalize(self.post_attention_layernorm, attended, residual)
         return ops.add(hidden_states, self.mlp(normalized))
-
-
-def may_drop_positions(layer: nn.Module, *later: nn.Module) -> bool:
-    """Whether nothing would notice if the layer, and the modules after it, met only some positions at a time."""
-    is_known = type(layer) is DeepseekV3DecoderLayer and type(layer.mlp) in (DeepseekV3MoE, DeepseekV3MLP)
-    return is_known and all(map(is_untouched, chain(later, layer.modules())))

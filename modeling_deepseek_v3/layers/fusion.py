@@ -14,8 +14,15 @@ from .origin import has_original_code, home_of
 # The classes whose `operand()` gives what `forward` computes, or None. peft's integration adds its LoRA layer.
 FUSIBLE: set[type[nn.Module]] = {Linear}
 ORDINARY_TENSORS = (nn.Parameter, Tensor)
+_PACKAGE = __name__.partition(".")[0]
+_OWN_CODE = (f"{_PACKAGE}.layers.", f"{_PACKAGE}.modeling")
 
 torch.compiler.allow_in_graph(ops.derivatives.first_order_only)
+
+
+def is_own(module: nn.Module) -> bool:
+    """Whether it is of a class that the model is built from."""
+    return type(module) in (nn.Embedding, nn.ModuleList) or type(module).__module__.startswith(_OWN_CODE)
 
 
 def is_untouched(module: nn.Module, but_for_recorders: bool = False) -> bool:

@@ -37,6 +37,8 @@ def add(model: Any) -> MtpLayer:
     # No one device of a split model need have room for the whole layer.
     with torch.device("cpu") if hasattr(model, "hf_device_map") else model.base_model.norm.weight.device:
         layer = MtpLayer(config, config.num_hidden_layers + depth)
+    for module in layer.modules():  # so that later changes to the model's config reach them
+        vars(module).update({name: model.config for name, value in vars(module).items() if value is config})
     layer.apply(model._initialize_weights).to(model.dtype)
     for name, table in _trunk_tables(model).items():
         own: Any = layer.get_submodule(name)

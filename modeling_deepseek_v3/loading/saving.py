@@ -16,8 +16,8 @@ from transformers.utils import logging
 from transformers.utils.hub import create_and_tag_model_card
 
 from ..checkpoint.folder import Output, published, read_json, write
-from ..checkpoint.tensors import DTYPES, LM_HEAD, dtype_of, is_projection, owner_of
-from ..checkpoint.validation import packed_others, stored_format
+from ..checkpoint.tensors import DTYPES, LM_HEAD, dtype_of, expected_tensors, is_projection, owner_of
+from ..checkpoint.validation import packed_others, spare_names, stored_format
 from ..errors import DeepseekV3Error, UnsupportedError
 from ..formats import QUANTIZATION_FILES, modelopt, true_entry
 from ..layers.linear import packed_keys
@@ -109,10 +109,11 @@ def _published_tensors(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str
 
 
 def _spare_tensors(model: Any) -> dict[str, Tensor]:
-    """Those that the method in the config, as it is now, has a use for."""
+    """Those that the method and the shape in the config, as it is now, have a use for."""
     prefix = "model." if model.base_model is model else ""
-    endings = scheme.spare_endings if (scheme := model.config.scheme) else ()
-    return {name.removeprefix(prefix): tensor for name, tensor in model._spare.items() if name.endswith(endings)}
+    specs, scheme = expected_tensors(model.config.architecture), model.config.scheme
+    kept = spare_names(specs, model._spare, scheme) if scheme else []
+    return {name.removeprefix(prefix): model._spare[name] for name in kept}
 
 
 def _stated_in(folder: Path) -> Any:

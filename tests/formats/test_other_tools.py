@@ -70,6 +70,20 @@ def assert_expands_as_its_twin(packed, plain, out):
         assert config_of(ours) == config_of(expected)
 
 
+def test_a_spare_tensor_outside_the_model_is_refused(tmp_path):
+    stray = {"nowhere.up_proj.bias": torch.zeros(3)}
+    packed, _ = write_pair(tmp_path, ENTRIES["gptq"], lambda tensors: tensors.update(stray))
+    with pytest.raises(CheckpointError, match=r"nowhere\.up_proj\.bias"):
+        load(packed)
+
+
+def test_spare_tensors_go_with_their_layer(with_spare, tmp_path):
+    model = load(convert(with_spare[0], tmp_path / "trunk", drop_mtp=True))
+    model.model.layers, model.config.num_hidden_layers = model.model.layers[:1], 1
+    model.save_pretrained(tmp_path / "cut")
+    assert not [name for name in read_tensors(tmp_path / "cut") if ".layers.1." in name]
+
+
 def test_spare_tensors_change_nothing_and_are_saved_again(with_spare, tmp_path):
     assert_loads_and_comes_back(*with_spare, tmp_path)
 

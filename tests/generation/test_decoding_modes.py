@@ -57,3 +57,16 @@ def test_copies_of_a_prompt_cache_go_their_own_ways(model, stock, static):
         prompt = torch.cat([shared, token_ids(1, 6, seed)], 1)
         continued = model.generate(prompt, cache=copy.deepcopy(cache), max_new_tokens=4)
         assert torch.equal(continued, stock.generate(prompt, max_new_tokens=4))
+
+
+def test_a_subclass_may_give_its_steps_other_inputs(fp8_folder, model):
+    class Tempered(type(model)):
+        def forward(self, input_ids=None, attention_mask=None, cache=None, temperatures=None, **others):
+            return super().forward(input_ids, attention_mask, cache=cache, **others)
+
+        def prepare_inputs_for_generation(self, input_ids, temperatures=None, **others):
+            return {"temperatures": temperatures} | super().prepare_inputs_for_generation(input_ids, **others)
+
+    tempered, ids = Tempered.from_pretrained(fp8_folder, dtype=torch.float32), token_ids(2, 5)
+    actual = tempered.generate(ids, max_new_tokens=3, temperatures=torch.ones(2))
+    assert torch.equal(actual, model.generate(ids, max_new_tokens=3))

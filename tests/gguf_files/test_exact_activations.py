@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from modeling_deepseek_v3 import ConfigError
 from modeling_deepseek_v3.ops import cpu
 from tests.support import token_ids
 
@@ -33,6 +34,19 @@ def test_the_switch_holds_from_loading_and_when_set_after_a_capture(small, monke
     model.config.exact_activations = True
     assert torch.equal(logits(model), exact)
     assert not torch.equal(rounded, exact)
+
+
+def test_the_switch_reaches_a_new_mtp_layer(small):
+    model = small.load(dtype=torch.bfloat16)
+    head = model.add_mtp().shared_head.head
+    assert head.operand().may_round_input
+    model.config.exact_activations = True
+    assert not head.operand().may_round_input
+
+
+def test_only_a_truth_value_is_taken(small):
+    with pytest.raises(ConfigError, match="exact_activations"):
+        small.load(exact_activations="false")
 
 
 def test_a_compiled_model_rounds_as_an_eager_one(small):

@@ -25,15 +25,25 @@ def test_the_kept_logits_and_the_cache_are_the_same(model, routed):
     assert torch.equal(kept.cache.layers[-1].keys, whole.cache.layers[-1].keys)
 
 
-def test_the_last_hidden_state_is_whole_and_leaves_the_logits_their_bits(model):
-    outputs = model(IDS, logits_to_keep=1, output_last_hidden_state=True)
-    assert_close(outputs.last_hidden_state, model.model(IDS).last_hidden_state, 1e-5)
-    assert torch.equal(outputs.logits, model(IDS, logits_to_keep=1).logits)
+@pytest.mark.parametrize("output", ["output_last_hidden_state", "output_hidden_states"])
+def test_hidden_states_are_whole_and_leave_the_logits_their_bits(model, routed, output):
+    before, outputs = model(IDS, logits_to_keep=1), model(IDS, logits_to_keep=1, **{output: True})
+    last = outputs.hidden_states[-1] if outputs.hidden_states else outputs.last_hidden_state
+    assert_close(last, model.model(IDS).last_hidden_state, 1e-5)
+    assert torch.equal(outputs.logits, before.logits)
+    model(IDS, logits_to_keep=1)
+    assert routed[-1] == 2  # though Transformers has left its hooks
 
 
-@pytest.mark.parametrize("name", ["output_hidden_states", "output_router_logits"])
-def test_an_output_has_every_position(model, routed, name):
-    model(IDS, logits_to_keep=1, **{name: True})
+def test_router_logits_have_every_position(model):
+    assert len(model(IDS, logits_to_keep=1, output_router_logits=True).router_logits[-1]) == IDS.numel()
+
+
+@pytest.mark.parametrize("name", ["norm", "layers.{}.mlp.gate", "layers.{}.mlp.shared_experts"])
+def test_a_wrapper_sees_every_position(model, routed, name):
+    name = name.format(model.config.num_hidden_layers - 1)
+    model.model.set_submodule(name, torch.nn.Sequential(model.model.get_submodule(name)))
+    model(IDS, logits_to_keep=1)
     assert routed[-1] == IDS.numel()
 
 

@@ -73,9 +73,10 @@ def attend(
     """`query` and `out` are contiguous, with (B, Q, H) rows."""
     (batch, queries, heads), key_count = sizes, count_keys(latents, mask)
     tokens, ranges = batch * queries, mask_arguments(mask)
-    segments = bisect.bisect_left(range(32 * _SEGMENTS_PER_LENGTH), key_count, key=_segment_start)
+    segments = bisect.bisect_left(range(key_count), key_count, key=_segment_start)
     partial = reserve("segments", tokens * heads * segments * _partial_bytes(shape.value))
     shares = ceil_div(_TASKS_PER_THREAD * torch.get_num_threads(), tokens)
+    # The tallest register tile that wastes the fewest heads.
     height = min(range(_MOST_MIXED_HEADS, _MOST_MIXED_HEADS // 2, -1), key=lambda height: round_up(heads, height))
     _attend(
         tokens * shares, (1 + _MOST_HEADS) * (_SCORE_LINE + _query_bytes(shape)), query, partial, tokens, queries,

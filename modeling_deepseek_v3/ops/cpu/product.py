@@ -55,8 +55,8 @@ def multiply(
     """
     if not groups.sizes:
         return
-    rows, width, decoders, entries, adapter, rank, *_ = table
-    rounds = table.may_round_input and x.dtype != torch.float32 and any(map(can_round, decoders))
+    rows, width, decoders, entries, adapter, rank, may_round, _ = table
+    rounds = may_round and x.dtype != torch.float32 and any(map(can_round, decoders))
     sizes = _sizes_for_rounding(groups) if rounds else groups.sizes
     kinds, sides = _prepare(x, table, sizes, rounds), 2 if finish is Finish.SWIGLU else 1
     address, shrunk, threads = address_of(entries), 0, torch.get_num_threads()
@@ -99,7 +99,10 @@ def _prepare(x: Rows, table: Table, sizes: frozenset[int], may_round: bool) -> b
 
 
 def _sizes_for_rounding(groups: Groups) -> frozenset[int]:
-    """The loops for few and for many tokens read other layouts, so all groups take the one that suits most."""
+    """The loops for few and for many tokens read other layouts, so all groups take the one that suits most.
+
+    A group that is too large for its loop goes in batches.
+    """
     if groups.pairs > FEW_TOKENS * groups.length:
         return frozenset({MANY_TOKENS})
     return frozenset(range(1, MANY_TOKENS)) if MANY_TOKENS in groups.sizes else groups.sizes

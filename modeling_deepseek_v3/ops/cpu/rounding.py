@@ -144,7 +144,10 @@ _for_panels, _for_streams = cache(PanelRounding), cache(StreamRounding)
 
 
 def can_round(decoder: Decoder) -> bool:
-    """Whether a stored row is small integers, or a table of such, that this processor multiplies as bytes."""
+    """Whether a stored row is small integers, or a table of such, that this processor multiplies as bytes.
+
+    Those of AWQ and GPTQ are not: each of their columns has a scale of its own.
+    """
     return HAS_BYTE_DOTS and decoder.coding.code.kind != "stored" and decoder.group > 1
 
 
