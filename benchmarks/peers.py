@@ -36,7 +36,7 @@ class Work(NamedTuple):
 
     def rate(self, model: Any, steps: int = STEPS) -> float:
         if self.prompt:
-            return self.prompt / prefill_seconds(model, self.prompt, repeats=1)
+            return self.prompt / prefill_seconds(model, self.prompt, repeats=1, warmups=int(self.rounds > 1))
         if self.history:
             return 1 / long_step_seconds(model, self.history, steps)
         return self.batch / step_seconds(model, self.batch, steps)
@@ -109,6 +109,7 @@ def race(shape: str, works: list[Work], folders: list[Path]) -> Iterator[list[st
 
 def run_stock(folder: Path, works: list[Work]) -> dict[Work, float]:
     """On the BF16 weights that the files were made from."""
+    transformers.logging.disable_progress_bar()
     stock = transformers.DeepseekV3ForCausalLM.from_pretrained(folder)
     return {work: work.stock_rate(stock) for work in works}
 
