@@ -109,4 +109,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for name in parser.parse_args().parts:
-        parts[name]()
+        in_new_process(parts[name])  # so that no part's memory counts in another's

@@ -24,6 +24,7 @@ from benchmarks.shapes import SHAPES, checkpoint
 
 TYPES = ("Q4_K_M", "Q4_0", "Q8_0")
 STEPS = 64
+MOST_STOCK_SCORES = 2**30  # it holds them all, and more would not fit in 24 GB
 
 
 class Work(NamedTuple):
@@ -102,7 +103,7 @@ def race(shape: str, works: list[Work], folders: list[Path]) -> Iterator[list[st
             turns = [[work.rate(model), *(turn() for turn in theirs), work.rate(model)] for _ in range(work.rounds)]
             ours = statistics.median(rate for turn in turns for rate in (turn[0], turn[-1]))
             others = [statistics.median(rates) for rates in zip(*turns, strict=True)][1:-1]
-            rates = (f"{rate:.1f}" for rate in (ours, *others, stock_rates[work]))
+            rates = ("" if rate is None else f"{rate:.1f}" for rate in (ours, *others, stock_rates.get(work)))
             note = share_of_bandwidth(model) if work is WORK["decode"] else ""
             yield [f"{type} {work.name}", *rates, f"{ours / max(others):.2f}×", note]
 
@@ -111,7 +112,8 @@ def run_stock(folder: Path, works: list[Work]) -> dict[Work, float]:
     """On the BF16 weights that the files were made from."""
     transformers.logging.disable_progress_bar()
     stock = transformers.DeepseekV3ForCausalLM.from_pretrained(folder)
-    return {work: work.stock_rate(stock) for work in works}
+    fitting = (work for work in works if stock.config.num_attention_heads * work.prompt**2 <= MOST_STOCK_SCORES)
+    return {work: work.stock_rate(stock) for work in fitting}
 
 
 def main() -> None:
